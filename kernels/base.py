@@ -1,0 +1,46 @@
+"""What every layer shares: the error class, array aliases and whole-file writes."""
+
+import contextlib
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+Array = npt.NDArray[Any]
+DType = np.dtype[Any]
+
+
+class MtopError(Exception):
+    """Base of every error that bad input raises."""
+
+
+@contextlib.contextmanager
+def about(subject: object) -> Iterator[None]:
+    """Put a file, node or tensor in front of any MtopError raised in the block."""
+    try:
+        yield
+    except MtopError as error:
+        if not str(error).startswith(f"{subject}: "):
+            error.args = (f"{subject}: {error}",)
+        raise
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yield a scratch path that takes the place of `path` if the block succeeds."""
+    final = Path(os.path.realpath(path))
+    scratch = final.parent / f".mtop-{uuid.uuid4().hex}.part"
+    try:
+        if final.exists() and not final.is_file():
+            raise MtopError(f"cannot write {path}: it is not a regular file")
+        yield scratch
+        scratch.replace(final)
+    except OSError as error:
+        raise MtopError(f"cannot write {path}: {error.strerror or error}") from error
+    finally:
+        with contextlib.suppress(OSError):
+            scratch.unlink()
