@@ -1,0 +1,1 @@
+"""Loading, saving, reading and editing ONNX graphs."""

@@ -1,0 +1,229 @@
+"""Read a model as the tools wrote it, refuse what is broken, and smooth out the rest."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Protocol
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+from onnx.external_data_helper import load_external_data_for_tensor, uses_external_data
+from onnx_ir.passes.common import InlinePass
+
+from mtop.graph.edit import Names
+from mtop.graph.values import all_graphs, describe
+from mtop.kernels.base import MtopError, about
+
+QONNX = "qonnx.custom_op.general"
+GENERAL_DOMAINS = (QONNX, "finn.custom_op.general", "onnx.brevitas")
+DEFAULT_AXIS = "mtop.default_axis"  # a key in `node.meta`
+_OPSET_WITHOUT_STANDARD_OPS = 13
+_OLDEST_OPSET = 7
+_FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
+
+
+class Wrapper(Protocol):
+    """What mtop needs of qonnx's ModelWrapper."""
+
+    @property
+    def model(self) -> onnx.ModelProto: ...
+
+
+ModelLike = str | os.PathLike[str] | onnx.ModelProto | Wrapper
+
+
+def source_name(model: ModelLike, otherwise: str = "model") -> str:
+    return os.fspath(model) if isinstance(model, str | os.PathLike) else otherwise
+
+
+def unwrap(model: ModelLike) -> onnx.ModelProto:
+    """The caller's own ModelProto, or one read from a path with its external data."""
+    if isinstance(model, str | os.PathLike):
+        return _read(Path(model))
+    proto = getattr(model, "model", model)
+    if not isinstance(proto, onnx.ModelProto):
+        raise MtopError(f"expected a path, a ModelProto or a ModelWrapper, not {type(model).__name__}")
+    return proto
+
+
+def load(model: ModelLike, default_axis: int | None = None) -> ir.Model:
+    """A private copy: sorted, functions inlined, names unique, domains imported, weights not inputs."""
+    if default_axis not in (None, 1, 2, -1, -2):
+        raise MtopError(f"default_axis must be 1 or -1, not {default_axis!r}")
+    with about(source_name(model)):
+        proto = unwrap(model)
+        if not isinstance(model, str | os.PathLike):  # onnx-ir writes to the tensors that it wraps
+            proto, theirs = onnx.ModelProto(), proto
+            proto.CopyFrom(theirs)
+        _check_whole(proto)
+        _check_names(proto.graph, set())
+        try:
+            result = ir.from_proto(proto)
+            _inline_functions(result)
+        except (ValueError, TypeError, RuntimeError, KeyError) as error:
+            raise MtopError(f"not a valid ONNX model: {error.__cause__ or error}") from error
+        _tidy(result, default_axis)
+        return result
+
+
+def _read(path: Path) -> onnx.ModelProto:
+    try:
+        if path.suffix == ".onnxtxt":
+            return onnx.parser.parse_model(path.read_text("utf-8-sig"))
+        proto = onnx.load_model_from_string(path.read_bytes())
+    except OSError as error:
+        raise MtopError(f"cannot read the file: {error.strerror}") from error
+    except DecodeError as error:
+        raise MtopError("not an ONNX model, or cut short") from error
+    except (onnx.parser.ParseError, ValueError, IndexError, RuntimeError) as error:
+        raise MtopError(f"not ONNX text in UTF-8: {error}") from error
+    for tensor in _tensors(proto):
+        if uses_external_data(tensor):
+            with about(f"tensor {tensor.name!r}"):
+                _read_external(tensor, path.parent)
+    return proto
+
+
+def _read_external(tensor: onnx.TensorProto, folder: Path) -> None:
+    location = next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
+    try:
+        if not (folder / location).resolve().is_relative_to(folder.resolve()):
+            raise MtopError(f"its external data {location!r} lies outside the model's folder")
+        if not (folder / location).is_file():
+            raise MtopError(f"its external data {location!r} is missing")
+        load_external_data_for_tensor(tensor, str(folder))
+    except (OSError, ValueError, TypeError, onnx.checker.ValidationError) as error:
+        raise MtopError(f"cannot read its external data {location!r}: {error}") from error
+    tensor.data_location = onnx.TensorProto.DEFAULT
+    del tensor.external_data[:]
+
+
+def _tensors(part: onnx.ModelProto | onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.TensorProto]:
+    if isinstance(part, onnx.ModelProto):
+        for body in (part.graph, *part.functions):
+            yield from _tensors(body)
+        return
+    yield from getattr(part, "initializer", ())
+    for node in part.node:
+        for attribute in node.attribute:
+            if attribute.type == attribute.TENSOR:
+                yield attribute.t
+            elif attribute.type == attribute.GRAPH:
+                yield from _tensors(attribute.g)
+
+
+def _check_whole(proto: onnx.ModelProto) -> None:
+    """Protobuf reads an empty file, or one cut between two fields, without complaint."""
+    if not proto.HasField("graph"):
+        raise MtopError("holds no graph: it is empty, cut short or not an ONNX model")
+    if not proto.opset_import:
+        raise MtopError("imports no opset: it is cut short or incomplete")
+    if not proto.graph.output:
+        raise MtopError("the graph has no outputs")
+    if proto.graph.sparse_initializer:
+        raise MtopError(
+            f"tensor {proto.graph.sparse_initializer[0].values.name!r}: sparse initializers are not supported"
+        )
+    for tensor in _tensors(proto):
+        if uses_external_data(tensor):
+            raise MtopError(f"tensor {tensor.name!r}: its external data is not loaded; pass the model's path")
+
+
+def _check_names(graph: onnx.GraphProto, outer: set[str]) -> None:
+    known = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
+    for node in graph.node:
+        for name in filter(None, node.output):
+            if name in known:
+                raise MtopError(f"tensor {name!r} is defined twice")
+            known.add(name)
+    known |= outer | {""}
+    texts = [*known, *(text for node in graph.node for text in (node.name, node.op_type, node.domain))]
+    if not all(isinstance(text, str) for text in texts):
+        raise MtopError("a name in the graph is not UTF-8 text: the file is damaged")
+    for node in graph.node:
+        for name in node.input:
+            if name not in known:
+                raise MtopError(
+                    f"node {node.name!r} ({node.op_type}) reads tensor {name!r}, which nothing defines"
+                )
+        for attribute in node.attribute:
+            if attribute.type == attribute.GRAPH:
+                _check_names(attribute.g, known)
+    for value in graph.output:
+        if value.name not in known - {""}:
+            raise MtopError(f"nothing defines the output {value.name!r}")
+
+
+def _inline_functions(model: ir.Model) -> None:
+    for key in [key for key in model.functions if key[0] in GENERAL_DOMAINS]:
+        del model.functions[key]  # exporters' placeholders for ops that have their own definition here
+    if model.functions:
+        InlinePass()(model)
+
+
+def _tidy(model: ir.Model, default_axis: int | None) -> None:
+    graph = model.graph
+    inputs = [value for value in graph.inputs if not value.is_initializer()]
+    graph.inputs.clear()
+    graph.inputs.extend(inputs)
+    model.ir_version = max(model.ir_version, _FIRST_IR_WITH_PLAIN_INITIALIZERS)
+    graph.name = graph.name or "graph"
+    for value in inputs:
+        if not isinstance(value.type, ir.TensorType) or value.dtype == ir.DataType.UNDEFINED:
+            raise MtopError(f"input {value.name!r} is not a tensor of a stated type")
+        if value.shape is not None:  # some exporters write a free length as -1
+            value.shape = ir.Shape([None if isinstance(n, int) and n < 0 else n for n in value.shape])
+    _make_names_unique(model)
+    opsets = model.opset_imports
+    if "ai.onnx" in opsets:
+        opsets[""] = opsets.pop("ai.onnx")
+    # qonnx tells the two forms of Trunc apart by the version of their domain.
+    newer = {node.domain for node in graph.all_nodes() if node.op_type == "Trunc" and len(node.inputs) == 6}
+    for node in graph.all_nodes():
+        if node.domain == "" and "" not in opsets:
+            raise MtopError(f"{describe(node)} is a standard op, but the model imports no standard opset")
+        opsets.setdefault(node.domain, 2 if node.domain in newer else 1)
+        node.meta[DEFAULT_AXIS] = default_axis
+    if opsets.setdefault("", _OPSET_WITHOUT_STANDARD_OPS) < _OLDEST_OPSET:
+        raise MtopError(f"opset {opsets['']} is older than {_OLDEST_OPSET}, the first that onnxruntime runs")
+    try:
+        graph.sort()
+    except ValueError as error:
+        raise MtopError(f"the graph has a cycle through {describe(_node_on_cycle(graph))}") from error
+
+
+def _make_names_unique(model: ir.Model) -> None:
+    """Across subgraphs too, so that a name finds one value. The main graph's tensors keep theirs."""
+    graphs = list(all_graphs(model.graph))
+    names = Names(model)
+    seen_values: set[str | None] = set()
+    seen_nodes: set[str | None] = {None, ""}
+    for graph in graphs:
+        values = dict.fromkeys(
+            [*graph.inputs, *graph.initializers.values(), *(v for n in graph for v in n.outputs)]
+        )
+        for value in values:
+            if value.name and value.name in seen_values:
+                value.name = names.fresh(value.name)
+            seen_values.add(value.name)
+        for node in graph:
+            if node.name in seen_nodes:
+                node.name = names.fresh(node.name or node.op_type)
+            seen_nodes.add(node.name)
+
+
+def _node_on_cycle(graph: ir.Graph) -> ir.Node:
+    waiting = {node: len(node.predecessors()) for node in graph}
+    ready = [node for node, count in waiting.items() if count == 0]
+    for node in ready:
+        del waiting[node]
+        for later in filter(waiting.__contains__, node.successors()):
+            waiting[later] -= 1
+            if waiting[later] == 0:
+                ready.append(later)
+    node, walked = next(iter(waiting or graph)), set()
+    while node not in walked:
+        walked.add(node)
+        node = next(filter(waiting.__contains__, node.predecessors()), node)
+    return node

@@ -1,0 +1,102 @@
+"""Types and shapes of standard nodes, one node at a time. Shapes stated in a file are never trusted."""
+
+import functools
+
+import onnx
+import onnx_ir as ir
+
+from mtop.graph.values import constant, dims, operand, subgraphs
+from mtop.kernels.base import MtopError
+
+_LARGEST_SHAPE_OPERAND = 256  # elements; larger constants do not steer shapes
+
+
+@functools.cache
+def schema(op_type: str, opset: int, domain: str = "") -> onnx.defs.OpSchema | None:
+    try:
+        return onnx.defs.get_schema(op_type, opset, domain)
+    except (onnx.defs.SchemaError, TypeError):
+        return None
+
+
+def infer(node: ir.Node, opsets: dict[str, int]) -> None:
+    """Set the type and shape of each output, as far as they can be known."""
+    for output in node.outputs:
+        output.shape = None
+    if subgraphs(node):
+        _infer_from_subgraphs(node)
+        return
+    opset = opsets.get(node.domain, 1)
+    inputs = [value for value in node.inputs if value is not None and value.name]
+    if schema(node.op_type, opset, node.domain) is None or any(value.type is None for value in inputs):
+        return
+    for output, (kind, shape) in zip(node.outputs, _ask_onnx(node, opset, inputs), strict=True):
+        output.type, output.shape = kind or output.type, shape
+    if node.op_type == "Reshape" and node.outputs[0].shape is None:
+        length = dims(operand(node, 1))
+        if (
+            length is not None
+            and len(length) == 1
+            and (length[0] or _LARGEST_SHAPE_OPERAND) < _LARGEST_SHAPE_OPERAND
+        ):
+            node.outputs[0].shape = ir.Shape([None] * (length[0] or 0))
+
+
+def _ask_onnx(
+    node: ir.Node, opset: int, inputs: list[ir.Value]
+) -> list[tuple[ir.TypeProtocol | None, ir.Shape | None]]:
+    types, data = {}, {}
+    for value in inputs:
+        name = str(value.name)
+        types[name] = onnx.TypeProto()
+        ir.serde.serialize_type_into(types[name], value.type)  # type: ignore[arg-type]
+        if value.shape is not None:
+            ir.serde.serialize_shape_into(types[name], value.shape)
+        if value.const_value is not None and value.const_value.size <= _LARGEST_SHAPE_OPERAND:
+            data[name] = onnx.numpy_helper.from_array(constant(value))  # type: ignore[arg-type]
+    types[""] = onnx.TypeProto()  # for optional inputs that are left out
+    try:
+        found = onnx.shape_inference.infer_node_outputs(
+            schema(node.op_type, opset, node.domain),  # type: ignore[arg-type]
+            ir.serde.serialize_node(node),
+            types,
+            data,
+            opset_imports=[onnx.helper.make_opsetid(node.domain, opset)],
+        )
+        protos = [found.get(str(output.name), types[""]) for output in node.outputs]
+        results = [
+            (ir.serde.deserialize_type_proto_for_type(p), ir.serde.deserialize_type_proto_for_shape(p))
+            for p in protos
+        ]
+    except (
+        onnx.shape_inference.InferenceError,
+        onnx.checker.ValidationError,
+        ValueError,
+        RuntimeError,
+        IndexError,
+    ) as error:
+        shapes = ", ".join(f"{value.name!r} {value.dtype}{value.shape or ''}" for value in inputs)
+        raise MtopError(f"{str(error).splitlines()[0]} (inputs: {shapes})") from error
+    for _, shape in results:
+        if shape is not None and any(isinstance(n, int) and n < 0 for n in shape):
+            raise MtopError(f"its output would have the shape {shape}")
+    return results
+
+
+def type_subgraph_inputs(node: ir.Node) -> None:
+    """Give a Loop's or Scan's body the element types that it leaves unstated."""
+    for body in subgraphs(node):
+        for inner, outer in zip(body.inputs, node.inputs, strict=False):
+            if inner.type is None and outer is not None:
+                inner.type = outer.type
+
+
+def _infer_from_subgraphs(node: ir.Node) -> None:
+    bodies = [list(body.outputs)[node.op_type == "Loop" :] for body in subgraphs(node)]
+    for output, *results in zip(node.outputs, *bodies, strict=False):
+        output.type = results[0].type or output.type
+        shapes = [dims(result) for result in results]
+        if node.op_type == "If" and len(shapes) == 2:
+            a, b = shapes
+            if a is not None and b is not None and len(a) == len(b):
+                output.shape = ir.Shape([m if m == n else None for m, n in zip(a, b, strict=True)])

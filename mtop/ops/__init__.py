@@ -1,0 +1,1 @@
+"""One definition per custom op. `table.py` lists them."""
