@@ -1,0 +1,1 @@
+"""Running graphs in onnxruntime, with the kernels as native ops."""

@@ -1,0 +1,76 @@
+"""A model that is loaded and lowered once, for any number of programs to run parts of."""
+
+import functools
+import threading
+from collections.abc import Sequence
+
+import onnx
+import onnx_ir as ir
+
+from mtop.graph.load import ModelLike, load, source_name
+from mtop.graph.values import name_of, standard_op, values_by_name
+from mtop.kernels.base import MtopError, about
+from mtop.ops.ranges import PRODUCTS, Ranges
+from mtop.runtime.integer import with_integer_products
+from mtop.runtime.lowering import lower
+from mtop.runtime.part import Part
+
+_SUMS = (*PRODUCTS, "ConvTranspose", "Einsum", "ReduceSum", "ReduceMean", "LSTM", "GRU", "RNN")
+
+
+class Network:
+    """Takes over a loaded model, and lowers it."""
+
+    def __init__(self, model: ir.Model, name: str) -> None:
+        self.model, self.name = model, name
+        self.tensor_names = [
+            key for key, value in values_by_name(model).items() if value.graph is model.graph
+        ]
+        with about(name):
+            lower(model)
+        self.ranges = Ranges()
+        self.lock = threading.RLock()  # onnx-ir objects are not thread-safe
+
+    @classmethod
+    def of(cls, model: ModelLike, default_axis: int | None = None) -> "Network":
+        return cls(load(model, default_axis), source_name(model))
+
+    @property
+    def inputs(self) -> list[ir.Value]:
+        return list(self.model.graph.inputs)
+
+    @property
+    def outputs(self) -> list[ir.Value]:
+        return list(self.model.graph.outputs)
+
+    @functools.cached_property
+    def inexact_sums(self) -> set[str]:
+        """The results that depend on the order of summation: on packing, batch size or thread count."""
+        sums = (node.outputs[0] for node in self.model.graph.all_nodes() if standard_op(node) in _SUMS)
+        return {name_of(value) for value in sums if not self.ranges.is_exact(value)}
+
+    @functools.cached_property
+    def accelerated(self) -> ir.Model:
+        """The same tensors under the same names, with 8-bit products wherever those are exact."""
+        return with_integer_products(self.model, self.ranges)
+
+    def part(self, inputs: Sequence[str], outputs: Sequence[str], accelerate: bool = False) -> Part:
+        model = self.accelerated if accelerate else self.model
+        values = values_by_name(model)
+        return Part(model, [values[name] for name in inputs], [values[name] for name in outputs])
+
+    def check_names(self, names: Sequence[str]) -> None:
+        known = set(self.tensor_names)
+        for name in names:
+            if not isinstance(name, str) or name not in known:
+                outputs = ", ".join(repr(value.name) for value in self.outputs)
+                raise MtopError(f"no tensor is called {name!r}; the outputs are {outputs}")
+
+
+def prepare(model: ModelLike, *, default_axis: int | None = None) -> onnx.ModelProto:
+    """The model for an `onnxruntime.InferenceSession` whose options went through `mtop.register`."""
+    network = Network.of(model, default_axis)
+    with about(network.name):
+        proto = Part(network.model, network.inputs, network.outputs).proto(keep_names=True)
+    onnx.helper.set_model_props(proto, network.model.metadata_props)
+    return proto

@@ -1,0 +1,78 @@
+"""The piece of a lowered graph between some inputs and some outputs, as a model of its own."""
+
+from collections.abc import Collection, Sequence
+
+import onnx
+import onnx_ir as ir
+
+from mtop.graph.values import constant, name_of, reads, standard_op
+from mtop.kernels.base import MtopError
+
+_NEWEST_IR = 10  # that every supported onnxruntime loads
+
+
+class Part:
+    def __init__(self, model: ir.Model, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]) -> None:
+        self.model, self.inputs, self.outputs = model, list(inputs), list(outputs)
+        self.nodes: list[ir.Node] = []  # in order, and only those that the outputs need
+        self.constants: list[ir.Value] = []
+        seen: set[ir.Value | ir.Node] = set(inputs)
+        todo: list[ir.Value | ir.Node] = list(reversed(outputs))
+        while todo:
+            item = todo.pop()
+            if isinstance(item, ir.Node):
+                self.nodes.append(item)
+            elif item not in seen:
+                seen.add(item)
+                node = item.producer()
+                if item.const_value is not None:
+                    self.constants.append(item)
+                elif node is None:
+                    raise MtopError(f"no value was given for the input {item.name!r}")
+                elif node not in seen:
+                    seen.add(node)
+                    todo += [node, *reversed(reads(node))]
+
+    def proto(self, unpacked: Collection[ir.Value] = (), keep_names: bool = False) -> onnx.ModelProto:
+        """`unpacked` constants are listed as inputs too, which stops onnxruntime from packing them.
+
+        An output that is also an input, a constant or an earlier output becomes a copy, unless `keep_names`.
+        """
+        opsets = [onnx.helper.make_opsetid(domain, n) for domain, n in self.model.opset_imports.items()]
+        model = onnx.ModelProto(ir_version=min(self.model.ir_version, _NEWEST_IR), opset_import=opsets)
+        graph, given = model.graph, {*self.inputs, *self.constants}
+        graph.name = "mtop"
+        graph.input.extend(
+            _info(value) for value in (*self.inputs, *(v for v in self.constants if v in unpacked))
+        )
+        for value in self.constants:
+            constant(value)  # refuses data that does not fit its shape
+            ir.serde.serialize_tensor_into(graph.initializer.add(), value.const_value)  # type: ignore[arg-type]
+            graph.initializer[-1].name = name_of(value)
+        for node in self.nodes:
+            ir.serde.serialize_node_into(graph.node.add(), node)
+            for k, value in enumerate(node.outputs):
+                if value in given:
+                    graph.node[-1].output[k] += " (unused)"
+                elif (
+                    not standard_op(node) and value.type is not None
+                ):  # onnxruntime infers nothing past these
+                    graph.value_info.append(_info(value))
+        for k, value in enumerate(self.outputs):
+            graph.output.append(_info(value, shape=keep_names or not standard_op(value.producer())))
+            if value in given and not keep_names:
+                graph.output[-1].name += f" (output {k})"
+                graph.node.append(
+                    onnx.helper.make_node("Identity", [name_of(value)], [graph.output[-1].name])
+                )
+            given.add(value)
+        return model
+
+
+def _info(value: ir.Value, shape: bool = True) -> onnx.ValueInfoProto:
+    info = onnx.ValueInfoProto(name=value.name)
+    if value.type is not None:
+        ir.serde.serialize_type_into(info.type, value.type)
+        if shape and value.shape is not None:
+            ir.serde.serialize_shape_into(info.type, value.shape)
+    return info

@@ -1,0 +1,122 @@
+"""Match a user's arrays to a graph's inputs: names, types, and how many samples they hold."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from mtop.graph.values import Dims, dims, dtype_of, name_of, show_shape
+from mtop.kernels.base import Array, DType, MtopError, about
+from mtop.kernels.thresholds import as_numbers
+
+
+def fits(shape: Sequence[int], wanted: Dims | None) -> bool:
+    if wanted is None:
+        return True
+    return len(shape) == len(wanted) and all(n in (None, m) for m, n in zip(shape, wanted, strict=True))
+
+
+def convert(array: Array, dtype: DType) -> Array:
+    """The same numbers in another dtype. Only a float may be rounded, and only to a finite float."""
+    if array.dtype == dtype:
+        return array
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype)
+        if np.can_cast(array.dtype, dtype) and (array.dtype.kind == "f" or array.dtype.itemsize < 8):
+            return result
+        if array.dtype.kind == dtype.kind == "f":
+            lost = np.isinf(result) & np.isfinite(array)
+        else:
+            lost = (result.astype(array.dtype) != array) | (result != array)
+    if lost.any():
+        raise MtopError(f"its type, {dtype}, cannot hold the value {array[lost].flat[0]}")
+    return result
+
+
+def by_name(inputs: Sequence[ir.Value], feeds: Mapping[str, Any]) -> list[Any]:
+    """The feeds in the order of the inputs. An unknown or missing name is an error."""
+    if not isinstance(feeds, Mapping):
+        raise MtopError(f"feeds must be a dict of arrays by input name, not {type(feeds).__name__}")
+    names = [name_of(value) for value in inputs]
+    listed = f"the inputs are {', '.join(map(repr, names))}" if names else "the model has no inputs"
+    for name in feeds:
+        if name not in names:
+            raise MtopError(f"no input is called {name!r}; {listed}")
+    for name in names:
+        if name not in feeds:
+            raise MtopError(f"no value was given for the input {name!r}")
+    return [feeds[name] for name in names]
+
+
+class Samples:
+    """Arrays seen as (samples, *one call's shape). They may be memory maps, and are converted a chunk at a time."""
+
+    def __init__(self, inputs: Sequence[ir.Value], arrays: Sequence[Any]) -> None:
+        self.inputs, self.stacks = list(inputs), []
+        for value, array in zip(inputs, arrays, strict=True):
+            with about(f"input {value.name!r}"):
+                self.stacks.append(_as_stack(as_numbers(array, "the value"), value))
+        self.count = max((len(stack) for stack in self.stacks), default=1)
+        # The batch length that the stacked inputs have, by which outputs are joined again.
+        self.batch = next((stack.shape[1:2] for stack in self.stacks if len(stack) == self.count), ())
+        for value, stack in zip(inputs, self.stacks, strict=True):
+            shared = len(stack) == 1 and (stack.shape[1:2] != self.batch or stack.ndim < 3)
+            if len(stack) != self.count and not shared:
+                raise MtopError(
+                    f"input {value.name!r} has {len(stack)} samples, but another has {self.count}"
+                )
+
+    def split_free_batch(self) -> None:
+        """Treat each row of a free first axis as a sample."""
+        lengths = {stack.shape[1] for stack in self.stacks}
+        if self.count == 1 and len(lengths) == 1 and 0 not in lengths:
+            self.stacks = [stack[0][:, None] for stack in self.stacks]
+            self.count, self.batch = lengths.pop(), (1,)
+
+    def take(self, begin: int, end: int) -> list[Array]:
+        chunks = []
+        for value, stack in zip(self.inputs, self.stacks, strict=True):
+            with about(f"input {value.name!r}"):
+                part = (
+                    stack[begin:end]
+                    if len(stack) > 1
+                    else np.repeat(stack, min(end, self.count) - begin, axis=0)
+                )
+                chunks.append(np.require(convert(part, dtype_of(value)), requirements="CAE"))
+        return chunks
+
+    def spans(self, size: int) -> Iterator[tuple[int, int]]:
+        return ((begin, min(begin + size, self.count)) for begin in range(0, self.count, size))
+
+    def join(self, stack: Array) -> Array:
+        """An output of shape (samples, *one call's shape), in the form that the inputs came in."""
+        if self.count == 1:
+            return stack[0, ...]
+        if stack.ndim > 1 and stack.shape[1] in (1, *self.batch):
+            return stack.reshape(len(stack) * stack.shape[1], *stack.shape[2:])
+        return stack
+
+
+def _as_stack(array: Array, value: ir.Value) -> Array:
+    wanted = dims(value)
+    if wanted is None or fits(array.shape, wanted):
+        return array[None]
+    batch = wanted[0] if wanted else None
+    if array.ndim and len(array) == 0:
+        raise MtopError(f"the array, of shape {array.shape}, holds no samples")
+    if batch and array.ndim and fits(array.shape[1:], wanted[1:]) and len(array) % batch == 0:
+        return array.reshape(len(array) // batch, batch, *array.shape[1:])
+    if array.ndim and fits(array.shape[1:], wanted):
+        return array
+    if wanted and batch in (1, None) and fits(array.shape, wanted[1:]):
+        return array[None, None]
+    hint, tail = "", array.shape[-max(1, len(wanted) - 1) :]
+    if len(wanted) > 2 and fits(tail[-1:] + tail[:-1], wanted[1:]):
+        hint = "; the data looks channels-last (NHWC), and the model channels-first (NCHW)"
+    elif len(wanted) > 2 and fits(tail[1:] + tail[:1], wanted[1:]):
+        hint = "; the data looks channels-first (NCHW), and the model channels-last (NHWC)"
+    stacked = ", or samples stacked on its first axis" * bool(batch)
+    raise MtopError(
+        f"expected the shape {show_shape(value.shape)}{stacked}, not {show_shape(array.shape)}{hint}"
+    )

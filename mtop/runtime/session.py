@@ -1,0 +1,131 @@
+"""`Session`: onnxruntime's interface, for files as QONNX and FINN write them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from mtop.graph.load import ModelLike, load, source_name
+from mtop.graph.values import dims, dtype_of, name_of, static_shape
+from mtop.kernels.base import Array, MtopError, about
+from mtop.kernels.launch import thread_count
+from mtop.runtime.network import Network
+from mtop.runtime.program import Program, in_order
+from mtop.runtime.samples import Samples, by_name
+
+_MOST_PROGRAMS = 16
+
+
+class TensorInfo(NamedTuple):
+    """An input or output, with the fields of onnxruntime's `NodeArg`."""
+
+    name: str
+    shape: list[int | str | None]
+    type: str
+
+    @classmethod
+    def of(cls, value: ir.Value) -> "TensorInfo":
+        shape = [n if isinstance(n, int) else n.value for n in value.shape or ()]
+        return cls(name_of(value), shape, f"tensor({(value.dtype or ir.DataType.UNDEFINED).name.lower()})")
+
+
+class Session:
+    """Runs a model as written. Safe to share between threads, and to pickle."""
+
+    def __init__(
+        self, model: ModelLike, *, threads: int | None = None, default_axis: int | None = None
+    ) -> None:
+        self._threads, self._options = thread_count(threads), (threads, default_axis)
+        loaded = load(model, default_axis)
+        self._source = loaded.clone()  # for pickling; it shares the weights
+        self._network = Network(loaded, source_name(model))
+        self._expected = [(name_of(v), static_shape(v), dtype_of(v)) for v in self._network.inputs]
+        self._programs: dict[tuple[str, ...], Program] = {}
+        self._main = self._program([name_of(value) for value in self._network.outputs])
+        self._main.load()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        with self._network.lock:
+            return _restore, (ir.to_proto(self._source).SerializeToString(), *self._options)
+
+    def get_inputs(self) -> list[TensorInfo]:
+        return [TensorInfo.of(value) for value in self._network.inputs]
+
+    def get_outputs(self) -> list[TensorInfo]:
+        return [TensorInfo.of(value) for value in self._network.outputs]
+
+    def run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Array]:
+        """Compute the named tensors, inner ones too; None means the model's outputs.
+
+        A feed may hold N samples stacked in place of its batch axis, and the results are then stacked alike.
+        """
+        program = self._program(output_names) if output_names else self._main
+        if type(feeds) is dict and len(feeds) == len(self._expected):
+            for name, shape, dtype in self._expected:
+                array = feeds.get(name)
+                if type(array) is not np.ndarray or array.shape != shape or array.dtype != dtype:
+                    break
+            else:
+                return program.run(feeds)
+        with about(self._network.name):
+            samples = self.samples(by_name(self._network.inputs, feeds), output_names)
+            if samples.count == 1:
+                return program.run(
+                    {n: x[0, ...] for n, x in zip(program.inputs, samples.take(0, 1), strict=True)}
+                )
+            results: list[Array] = []
+            for begin, stacks in self.stream(samples, output_names):
+                results = results or [np.empty((samples.count, *y.shape[1:]), y.dtype) for y in stacks]
+                for result, y in zip(results, stacks, strict=True):
+                    result[begin : begin + len(y)] = y
+            return [samples.join(result) for result in results]
+
+    def samples(self, arrays: Sequence[Any], output_names: Sequence[str] | None = None) -> Samples:
+        """Check arrays, one for each input, for `stream`."""
+        program = self._program(output_names) if output_names else self._main
+        samples = Samples(self._network.inputs, arrays)
+        free = all((dims(value) or (1,))[0] is None for value in self._network.inputs)
+        if free and arrays and program.separable and samples.stacks[0].shape[1] > program.chunk:
+            samples.split_free_batch()
+        return samples
+
+    def stream(
+        self, samples: Samples, output_names: Sequence[str] | None = None
+    ) -> Iterator[tuple[int, list[Array]]]:
+        """Yield each chunk's first sample number and its results, in order and in bounded memory."""
+        program = self._program(output_names) if output_names else self._main
+        size = (
+            program.chunk if program.takes_batches else min(program.chunk, -(-samples.count // self._threads))
+        )
+        shapes = None
+
+        def run(span: tuple[int, int]) -> tuple[int, list[Array]]:
+            return span[0], program.run_stack(samples.take(*span))
+
+        for begin, stacks in in_order(run, samples.spans(size), self._threads if samples.count > size else 1):
+            shapes = shapes or [y.shape[1:] for y in stacks]
+            for name, y, shape in zip(program.outputs, stacks, shapes, strict=True):
+                if y.shape[1:] != shape:
+                    raise MtopError(f"the shape of {name!r} differs between samples; run them one at a time")
+            yield begin, stacks
+
+    def _program(self, names: Sequence[str]) -> Program:
+        program = self._programs.get(tuple(names))
+        if program is None:
+            with about(self._network.name):
+                if isinstance(names, str):
+                    raise MtopError(f"output_names must be a list, such as [{names!r}]")
+                self._network.check_names(names)
+            if len(self._programs) >= _MOST_PROGRAMS:
+                self._programs.clear()
+            inputs = [name for name, _, _ in self._expected]
+            program = self._programs[tuple(names)] = Program(
+                self._network, inputs, names, self._threads, True
+            )
+        return program
+
+
+def _restore(data: bytes, threads: int | None, default_axis: int | None) -> Session:
+    return Session(onnx.load_model_from_string(data), threads=threads, default_axis=default_axis)
