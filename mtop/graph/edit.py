@@ -128,13 +128,16 @@ class Editor:
     def replace(self, old: ir.Value, new: ir.Value, *, keep_name: bool = False) -> ir.Value:
         """Make everything that reads `old` read `new`, and return the value that they now read.
 
-        A value built at this anchor takes over the name and labels. An older one keeps its own, so a graph
-        output, or any value with `keep_name`, lives on as an Identity of it.
+        A value built at this anchor takes over the name and labels. An older one does so only to become a
+        graph output. If it cannot, or with `keep_name`, the name lives on as an Identity of it.
         """
-        if new.producer() not in self.created and (keep_name or old.is_graph_output()):
-            new = self.op("Identity", new)
-        if new.producer() in self.created:
-            self.created.remove(new.producer())  # type: ignore[arg-type]
+        node = new.producer()
+        fresh = node in self.created
+        renamable = node is not None and node.graph is old.graph and not new.is_graph_output()
+        if not fresh and (keep_name or (old.is_graph_output() and not renamable)):
+            new, fresh = self.op("Identity", new), True
+        if fresh or old.is_graph_output():
+            self.created = [other for other in self.created if other is not new.producer()]
             name, old.name = old.name, self.names.fresh("replaced")
             new.name = name
             new.meta[ANNOTATIONS] = {**old.meta.get(ANNOTATIONS, {}), **new.meta.get(ANNOTATIONS, {})}
@@ -182,7 +185,7 @@ class Editor:
         frozen = self.constant(value.const_value.numpy())  # type: ignore[union-attr]
         frozen.meta[ANNOTATIONS] = value.meta.get(ANNOTATIONS, {})
         if value.is_graph_output():
-            self.replace(value, frozen).const_value = value.const_value
+            self.replace(value, frozen, keep_name=True).const_value = value.const_value
         else:
             name, value.name = value.name, self.names.fresh("replaced")
             frozen.name = name

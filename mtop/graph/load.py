@@ -16,7 +16,7 @@ from mtop.graph.values import all_graphs, describe
 from mtop.kernels.base import MtopError, about
 
 QONNX = "qonnx.custom_op.general"
-GENERAL_DOMAINS = (QONNX, "finn.custom_op.general", "onnx.brevitas")
+GENERAL_DOMAINS = (QONNX, "finn.custom_op.general", "onnx.brevitas", "finn")
 DEFAULT_AXIS = "mtop.default_axis"  # a key in `node.meta`
 _OPSET_WITHOUT_STANDARD_OPS = 13
 _OLDEST_OPSET = 7
@@ -47,11 +47,11 @@ def unwrap(model: ModelLike) -> onnx.ModelProto:
     return proto
 
 
-def load(model: ModelLike, default_axis: int | None = None) -> ir.Model:
+def load(model: ModelLike, default_axis: int | None = None, name: str = "model") -> ir.Model:
     """A private copy: sorted, functions inlined, names unique, domains imported, weights not inputs."""
     if default_axis not in (None, 1, 2, -1, -2):
         raise MtopError(f"default_axis must be 1 or -1, not {default_axis!r}")
-    with about(source_name(model)):
+    with about(source_name(model, name)):
         proto = unwrap(model)
         if not isinstance(model, str | os.PathLike):  # onnx-ir writes to the tensors that it wraps
             proto, theirs = onnx.ModelProto(), proto

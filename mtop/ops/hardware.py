@@ -24,7 +24,7 @@ from mtop.ops.windows import (
     window_of,
 )
 
-_DOMAINS = tuple(f"finn.custom_op.fpgadataflow{suffix}" for suffix in ("", ".hls", ".rtl"))
+_DOMAINS = ("finn", *(f"finn.custom_op.fpgadataflow{suffix}" for suffix in ("", ".hls", ".rtl")))
 _ACTIVATION = {"ActVal": 0, "outputDataType": ""}
 _PRODUCT = {**_ACTIVATION, "noActivation": 0, "inputDataType": "", "weightDataType": ""}
 

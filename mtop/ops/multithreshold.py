@@ -127,13 +127,11 @@ class ThresholdNode:
         shape = dims(operand(self.node, 0))
         return None if shape is None else self.rule.resolve(shape, self.table_shape, self.table)
 
-    def levels(self) -> Array | None:
-        """The output for each count from 0 to T."""
+    def levels(self, *others: float) -> Array | None:
+        """The output for each count from 0 to T, or what it would be with another scale and bias."""
         if self.table_shape[1] is None:
             return None
         real = dtype_of(self.node.outputs[0]).type
         with np.errstate(all="ignore"):
-            levels: Array = np.arange(self.table_shape[1] + 1).astype(real) * real(self.scale) + real(
-                self.bias
-            )
-        return levels
+            scale, bias = map(real, others or (self.scale, self.bias))
+            return np.asarray(np.arange(self.table_shape[1] + 1).astype(real) * scale + bias)

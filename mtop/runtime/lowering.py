@@ -23,6 +23,7 @@ from mtop.graph.values import (
     standard_op,
     static_shape,
     subgraphs,
+    values_by_name,
 )
 from mtop.kernels.base import MtopError, about
 from mtop.ops import table
@@ -45,8 +46,10 @@ _STEERED |= {"Squeeze", "Tile", "TopK", "Unsqueeze", "Upsample"}
 _SAFE_OPSET = 17
 
 
-def lower(model: ir.Model, problems: dict[ir.Node, str] | None = None) -> None:
-    """Lower in place. With `problems`, faults are noted there by node, and the sweep goes on."""
+def lower(
+    model: ir.Model, problems: dict[str | None, str] | None = None, fold_subgraphs: bool = True
+) -> None:
+    """Lower in place. With `problems`, faults are noted there by node name, and the sweep goes on."""
     unsupported = [
         node for node in model.graph.all_nodes() if not table.is_supported(node, model.opset_imports)
     ]
@@ -58,8 +61,23 @@ def lower(model: ir.Model, problems: dict[ir.Node, str] | None = None) -> None:
     sweep = _Sweep(model, problems)
     sweep.visit(model.graph)
     sweep.evaluate()
-    for body in list(all_graphs(model.graph))[1:]:  # a subgraph is passed on whole, so fold it in place
+    # A subgraph is passed to onnxruntime whole, so its constants must be folded in place.
+    for body in list(all_graphs(model.graph))[1:] if fold_subgraphs else ():
         freeze_constants(sweep.editor, body)
+
+
+def annotate(model: ir.Model, problems: dict[str | None, str] | None = None) -> None:
+    """Give every value of a model the type, shape and constant data that lowering finds, and change no node."""
+    lowered = model.clone()
+    lower(lowered, problems, fold_subgraphs=False)
+    found = values_by_name(lowered)
+    for name, value in values_by_name(model).items():
+        if value.producer() is not None:
+            twin = found[name]
+            # An output keeps its stated lengths where inference has none, since the checker wants a shape.
+            stated = value.is_graph_output() and twin.shape is None
+            value.type, value.const_value = twin.type, twin.const_value
+            value.shape = value.shape if stated else twin.shape
 
 
 def freeze_constants(editor: Editor, graph: ir.Graph) -> int:
@@ -92,7 +110,7 @@ def _use_oldest_equal_opset(model: ir.Model) -> None:
 
 
 class _Sweep:
-    def __init__(self, model: ir.Model, problems: dict[ir.Node, str] | None) -> None:
+    def __init__(self, model: ir.Model, problems: dict[str | None, str] | None) -> None:
         self.model, self.editor, self.problems = model, Editor(model), problems
         self.pending: dict[ir.Value, None] = {}  # constants not yet computed: one session serves many
 
@@ -120,7 +138,7 @@ class _Sweep:
                 yield
         except MtopError as error:
             if self.problems is not None:
-                self.problems[node] = str(error)
+                self.problems[node.name] = str(error)
                 for value in node.outputs:
                     value.shape = None
             elif not lenient:

@@ -1,0 +1,133 @@
+"""Read arrays from `.npy`, `.npz` and ONNX `.pb` files, and write results as they come."""
+
+import contextlib
+import os
+import re
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from tokenize import TokenError
+from typing import IO, Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from mtop.kernels.base import Array, MtopError, about, replacing
+
+ArraysLike = Any  # an array, a list or dict of arrays, a path, or a list of paths
+
+
+def read_arrays(
+    source: ArraysLike, names: Sequence[str], role: str = "input", aliases: Sequence[str] = ()
+) -> list[Any]:
+    """One array for each name. Keys are those names, their `aliases`, positions, or numpy's `arr_0`."""
+    if isinstance(source, str | os.PathLike):
+        with about(os.fspath(source)):
+            return read_arrays(_read(Path(source)), names, role, aliases)
+    if files_name(source):
+        if len(source) == 1:
+            return read_arrays(source[0], names, role, aliases)
+        source = [
+            read_arrays(path, [name], role)[0]
+            for path, name in zip(source, [*names, *[""] * len(source)], strict=False)
+        ]
+    listed = f"the model has {len(names)} {role}{'s' * (len(names) != 1)}: {', '.join(map(repr, names))}"
+    if isinstance(source, Mapping):
+        keys = {str(key): key for key in source}
+        positions = range(len(names))
+        for wanted in (names, aliases, [str(k) for k in positions], [f"arr_{k}" for k in positions]):
+            if keys.keys() == set(wanted) and len(wanted) == len(names):
+                return [source[keys[key]] for key in wanted]
+        raise MtopError(f"found arrays called {', '.join(map(repr, keys)) or 'nothing'}, but {listed}")
+    is_list = isinstance(source, list | tuple) and all(
+        isinstance(item, np.ndarray | np.generic) for item in source
+    )
+    arrays = list(source) if is_list and len(source) == len(names) else [source]
+    if len(arrays) != len(names):
+        raise MtopError(f"got {len(source) if is_list else 1} array(s), but {listed}")
+    return arrays
+
+
+def files_name(source: ArraysLike) -> str | None:
+    """What to call the file or files that arrays came from, if they did."""
+    paths = source if isinstance(source, list | tuple) else [source]
+    return (
+        ", ".join(map(os.fspath, paths))
+        if all(isinstance(path, str | os.PathLike) for path in paths)
+        else None
+    )
+
+
+def _read(path: Path) -> Any:
+    try:
+        if path.suffix.lower() == ".pb":
+            return onnx.numpy_helper.to_array(_tensor_without_external_data(path))
+        loaded = np.load(path, mmap_mode="r")
+        if isinstance(loaded, np.ndarray):
+            return loaded
+        with loaded:
+            return dict(loaded)
+    except OSError as error:
+        raise MtopError(f"cannot read the file: {error.strerror or error}") from error
+    except (
+        ValueError,
+        EOFError,
+        TypeError,
+        KeyError,
+        DecodeError,
+        zipfile.BadZipFile,
+        zlib.error,
+        TokenError,
+    ) as error:
+        if re.search("pickle|Python objects", str(error)):
+            raise MtopError("not a .npy or .npz file of plain numbers; pickles are never loaded") from error
+        raise MtopError(f"not a whole .npy, .npz or ONNX .pb file: {error}") from error
+
+
+def _tensor_without_external_data(path: Path) -> onnx.TensorProto:
+    tensor = onnx.load_tensor_from_string(path.read_bytes())
+    if tensor.external_data:
+        raise MtopError("its data is in another file")
+    return tensor
+
+
+@contextlib.contextmanager
+def writing_npz(
+    path: str | os.PathLike[str], shape_of: Callable[[int, tuple[int, ...]], tuple[int, ...]]
+) -> Iterator[Callable[[Mapping[str, Array]], None]]:
+    """Yield a function that takes the next chunk of each array. Chunks wait on disk until all have come.
+
+    `shape_of(count, shape)` gives the stored shape of `count` stacked items of that shape.
+    """
+    parts: dict[str, tuple[IO[bytes], Array]] = {}
+    counts: dict[str, int] = {}
+    with replacing(path) as scratch, contextlib.ExitStack() as stack:
+        archive = stack.enter_context(zipfile.ZipFile(scratch, "w"))
+
+        def append(chunks: Mapping[str, Array]) -> None:
+            for name, chunk in chunks.items():
+                if chunk.dtype.hasobject:
+                    raise MtopError(f"cannot save {name!r}: it does not hold numbers")
+                if name not in parts:
+                    parts[name] = (
+                        stack.enter_context(tempfile.TemporaryFile(dir=scratch.parent)),
+                        chunk[:0].copy(),
+                    )
+                parts[name][0].write(chunk.tobytes())
+                counts[name] = counts.get(name, 0) + len(chunk)
+
+        yield append
+        for name, (file, like) in parts.items():
+            header = {
+                "descr": like.dtype.str,
+                "fortran_order": False,
+                "shape": shape_of(counts[name], like.shape[1:]),
+            }
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                np.lib.format.write_array_header_1_0(entry, header)
+                file.seek(0)
+                shutil.copyfileobj(file, entry)

@@ -1,0 +1,1 @@
+"""Graph passes that keep every value. One pass per file; `pipeline.py` lists them."""

@@ -1,0 +1,101 @@
+"""The list of passes, and running them."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import onnx
+import onnx_ir as ir
+
+from mtop.graph.edit import Editor
+from mtop.graph.load import ModelLike, load, source_name
+from mtop.kernels.base import MtopError, about
+from mtop.runtime.lowering import annotate
+from mtop.transforms import (
+    absorb_bias,
+    absorb_into_thresholds,
+    fold_constants,
+    move_transposes,
+    quant_to_thresholds,
+    set_channel_axis,
+    simplify_arithmetic,
+)
+from mtop.transforms.context import Context, Outcome
+
+PASSES: dict[str, Callable[[Context], None]] = {
+    "fold-constants": fold_constants.run,
+    "quant-to-thresholds": quant_to_thresholds.run,
+    "simplify-arithmetic": simplify_arithmetic.run,
+    "move-transposes": move_transposes.run,
+    "absorb-bias": absorb_bias.run,
+    "absorb-into-thresholds": absorb_into_thresholds.run,
+    "set-channel-axis": set_channel_axis.run,
+}
+# FINN's own passes would leave `axis` stale, so that pass runs on request only.
+DEFAULT_PASSES = tuple(name for name in PASSES if name != "set-channel-axis")
+_MOST_ROUNDS = 8
+
+
+class Pipeline:
+    def __init__(
+        self,
+        model: ModelLike,
+        passes: Sequence[str] | None = None,
+        *,
+        assume_finite: bool = False,
+        max_bit_growth: int | None = None,
+        default_axis: int | None = None,
+    ) -> None:
+        self._names = (
+            DEFAULT_PASSES if passes is None else (passes,) if isinstance(passes, str) else tuple(passes)
+        )
+        for name in self._names:
+            if name not in PASSES:
+                raise MtopError(f"no pass is called {name!r}; the passes are {', '.join(PASSES)}")
+        self._rounds, self._source = _MOST_ROUNDS if passes is None else 1, source_name(model)
+        loaded = load(model, default_axis)
+        with about(self._source):
+            annotate(loaded)
+        self._context = Context(Editor(loaded), assume_finite, max_bit_growth)
+        self.outcomes = {name: Outcome() for name in self._names}
+
+    def steps(self) -> Iterator[str]:
+        """Run the passes, and yield the name of each that changed something. The default ones repeat while any does."""
+        context, idle = self._context, 0
+        context.editor.prune()
+        for name in self._names * self._rounds:
+            context.outcome = self.outcomes[name]
+            context.outcome.declined.clear()
+            before = context.outcome.changes
+            with about(self._source), about(name):
+                PASSES[name](context)
+            idle += 1
+            if context.outcome.changes > before:
+                context.editor.prune()
+                context.stale, idle = name != "fold-constants", 0
+                yield name
+            elif idle == len(self._names):
+                return
+
+    def result(self) -> onnx.ModelProto:
+        return ir.to_proto(self._context.editor.model)
+
+    def run(self) -> onnx.ModelProto:
+        for _ in self.steps():
+            pass
+        return self.result()
+
+
+def transform(
+    model: ModelLike,
+    passes: Sequence[str] | None = None,
+    *,
+    assume_finite: bool = False,
+    max_bit_growth: int | None = None,
+    default_axis: int | None = None,
+) -> onnx.ModelProto:
+    """Apply passes, by the names that the command line uses. None is the default pipeline.
+
+    `assume_finite` is for simplify-arithmetic, and `max_bit_growth` for absorb-bias.
+    """
+    return Pipeline(
+        model, passes, assume_finite=assume_finite, max_bit_growth=max_bit_growth, default_axis=default_axis
+    ).run()
