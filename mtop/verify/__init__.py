@@ -1,0 +1,1 @@
+"""Compare two graphs, and say where and why they differ."""
