@@ -18,6 +18,11 @@ class MtopError(Exception):
     """Base of every error that bad input raises."""
 
 
+def printable(text: str) -> str:
+    """Names come from the model, and must not steer the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
 @contextlib.contextmanager
 def about(subject: object) -> Iterator[None]:
     """Put a file, node or tensor in front of any MtopError raised in the block."""

@@ -52,9 +52,7 @@ def _powers_of_two(dtype: DType) -> tuple[Callable[[Any], Any], Callable[[Any], 
     def exp2(n: Any) -> Any:
         whole = np.int32(max(-limit, min(limit, n)))
         half = whole >> 1  # two factors reach the denormals and infinity
-        return reinterpret(word((half + bias) << shift), real) * reinterpret(
-            word((whole - half + bias) << shift), real
-        )
+        return reinterpret(word((half + bias) << shift), real) * reinterpret(word((whole - half + bias) << shift), real)
 
     return helper(exp2), helper(lambda v: reinterpret(word(reinterpret(v, word) & exponent), real))
 
@@ -122,9 +120,7 @@ def _quantize(formula: Formula, dtype: DType, to_codes: bool) -> KernelBody:
             t = pointer(table + (at if varying else at // run) % width * size, real)
             if varying:
                 for k in range(count):
-                    value = apply(
-                        xs[k], t[k], t[b * width + k], t[c * width + k], t[d * width + k], t[e * width + k]
-                    )
+                    value = apply(xs[k], t[k], t[b * width + k], t[c * width + k], t[d * width + k], t[e * width + k])
                     lost |= put(ys, k, value, least, per_step)
             else:
                 operands = t[0], t[b * width], t[c * width], t[d * width], t[e * width]

@@ -152,9 +152,7 @@ def tile_steps(variant: Variant) -> tuple[Any, Any, Any]:
     def write(emitter: _Emitter, tile: Any, start: Any, width: Any, edge: Any) -> None:
         lanes = emitter.lanes
         columns = [lanes.load(emitter.slot(tile, I64(k)), lanes.index_dtype) for k in range(lanes.count)]
-        for (at, mask), found in zip(
-            emitter.tile_rows(start, width, edge), lanes.transpose(columns), strict=True
-        ):
+        for (at, mask), found in zip(emitter.tile_rows(start, width, edge), lanes.transpose(columns), strict=True):
             emitter.write(at, found, mask)
 
     return _step(variant, read), _step(variant, count), _step(variant, write)

@@ -101,9 +101,7 @@ def patches_launch(window: Window, height: int, width: int, channels: int, paddi
     item = padding.itemsize
     filler = np.full(VECTOR_BYTES // item, padding).view(np.int64).tolist()
     params = [*window.words(height, width, channels * item), item, *filler]
-    return Launch(
-        Kernel(_patches), params, cost=0.03 * item, grain=window.kernel[0] * window.kernel[1] * channels
-    )
+    return Launch(Kernel(_patches), params, cost=0.03 * item, grain=window.kernel[0] * window.kernel[1] * channels)
 
 
 @intrinsic
@@ -119,9 +117,7 @@ def _weigh(_: Any, addresses: Any, loops: Any, count: Any) -> Any:
         with cgutils.for_range(builder, kh) as i, cgutils.for_range(builder, kw) as j:
             offset = builder.add(builder.mul(i.index, down), builder.mul(j.index, across))
             tap = builder.add(builder.add(builder.mul(i.index, kw), j.index), I64(1))
-            codes = builder.uitofp(
-                lanes.load(lanes.at(x, np.uint8, offset), np.uint8, mask), lanes.type(_FLOAT)
-            )
+            codes = builder.uitofp(lanes.load(lanes.at(x, np.uint8, offset), np.uint8, mask), lanes.type(_FLOAT))
             weights = lanes.load(lanes.at(table, _FLOAT, builder.mul(tap, channels)), _FLOAT, mask)
             builder.store(builder.fadd(builder.load(total), builder.fmul(codes, weights)), total)
         lanes.store(lanes.at(y, _FLOAT, I64(0)), builder.load(total), mask)

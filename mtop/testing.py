@@ -10,9 +10,7 @@ from mtop.verify.report import Report
 __all__ = ["assert_equivalent"]
 
 
-def assert_equivalent(
-    original: ModelLike, transformed: ModelLike, inputs: ArraysLike = None, **options: Any
-) -> Report:
+def assert_equivalent(original: ModelLike, transformed: ModelLike, inputs: ArraysLike = None, **options: Any) -> Report:
     """Raise AssertionError, with the report as its message, unless `mtop.verify` passes."""
     __tracebackhide__ = True
     report = verify(original, transformed, inputs, **options)

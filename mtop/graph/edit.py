@@ -66,9 +66,7 @@ class Editor:
         like = next((value for value in inputs if isinstance(value, ir.Value)), None)
         values = [self._as_value(item, like) for item in inputs]
         stated = {k: v for k, v in (attributes or {}).items() if v is not None}
-        node = ir.node(
-            op_type, values, stated, domain=domain, num_outputs=outputs, name=self.names.fresh(op_type)
-        )
+        node = ir.node(op_type, values, stated, domain=domain, num_outputs=outputs, name=self.names.fresh(op_type))
         for output in node.outputs:
             output.name = self.names.fresh(f"{node.name}_out")
         if self._anchor is None:
@@ -84,9 +82,7 @@ class Editor:
     def _as_value(self, item: Operand, like: ir.Value | None) -> ir.Value | None:
         if item is None or isinstance(item, ir.Value):
             return item
-        return self.constant(
-            item, dtype_of(like) if like is not None and type(item) in (int, float) else None
-        )
+        return self.constant(item, dtype_of(like) if like is not None and type(item) in (int, float) else None)
 
     def op(self, op_type: str, *inputs: Operand, **attributes: Any) -> ir.Value:
         return self.node(op_type, inputs, attributes).outputs[0]
@@ -157,11 +153,7 @@ class Editor:
         doomed = [node]
         while doomed:
             node = doomed.pop()
-            if (
-                node is None
-                or node.graph is None
-                or any(v.uses() or v.is_graph_output() for v in node.outputs)
-            ):
+            if node is None or node.graph is None or any(v.uses() or v.is_graph_output() for v in node.outputs):
                 continue
             sources = reads(node)
             for inner in (inner for body in subgraphs(node) for inner in body.all_nodes()):

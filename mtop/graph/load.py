@@ -37,6 +37,10 @@ def source_name(model: ModelLike, otherwise: str = "model") -> str:
     return os.fspath(model) if isinstance(model, str | os.PathLike) else otherwise
 
 
+def has_external_data(model: ModelLike) -> bool:
+    return isinstance(model, str | os.PathLike) and any(map(uses_external_data, _tensors(_parse(Path(model)))))
+
+
 def unwrap(model: ModelLike) -> onnx.ModelProto:
     """The caller's own ModelProto, or one read from a path with its external data."""
     if isinstance(model, str | os.PathLike):
@@ -67,17 +71,21 @@ def load(model: ModelLike, default_axis: int | None = None, name: str = "model")
         return result
 
 
-def _read(path: Path) -> onnx.ModelProto:
+def _parse(path: Path) -> onnx.ModelProto:
     try:
         if path.suffix == ".onnxtxt":
             return onnx.parser.parse_model(path.read_text("utf-8-sig"))
-        proto = onnx.load_model_from_string(path.read_bytes())
+        return onnx.load_model_from_string(path.read_bytes())
     except OSError as error:
         raise MtopError(f"cannot read the file: {error.strerror}") from error
     except DecodeError as error:
         raise MtopError("not an ONNX model, or cut short") from error
     except (onnx.parser.ParseError, ValueError, IndexError, RuntimeError) as error:
         raise MtopError(f"not ONNX text in UTF-8: {error}") from error
+
+
+def _read(path: Path) -> onnx.ModelProto:
+    proto = _parse(path)
     for tensor in _tensors(proto):
         if uses_external_data(tensor):
             with about(f"tensor {tensor.name!r}"):
@@ -144,9 +152,7 @@ def _check_names(graph: onnx.GraphProto, outer: set[str]) -> None:
     for node in graph.node:
         for name in node.input:
             if name not in known:
-                raise MtopError(
-                    f"node {node.name!r} ({node.op_type}) reads tensor {name!r}, which nothing defines"
-                )
+                raise MtopError(f"node {node.name!r} ({node.op_type}) reads tensor {name!r}, which nothing defines")
         for attribute in node.attribute:
             if attribute.type == attribute.GRAPH:
                 _check_names(attribute.g, known)
@@ -200,9 +206,7 @@ def _make_names_unique(model: ir.Model) -> None:
     seen_values: set[str | None] = set()
     seen_nodes: set[str | None] = {None, ""}
     for graph in graphs:
-        values = dict.fromkeys(
-            [*graph.inputs, *graph.initializers.values(), *(v for n in graph for v in n.outputs)]
-        )
+        values = dict.fromkeys([*graph.inputs, *graph.initializers.values(), *(v for n in graph for v in n.outputs)])
         for value in values:
             if value.name and value.name in seen_values:
                 value.name = names.fresh(value.name)

@@ -34,11 +34,7 @@ def infer(node: ir.Node, opsets: dict[str, int]) -> None:
         output.type, output.shape = kind or output.type, shape
     if node.op_type == "Reshape" and node.outputs[0].shape is None:
         length = dims(operand(node, 1))
-        if (
-            length is not None
-            and len(length) == 1
-            and (length[0] or _LARGEST_SHAPE_OPERAND) < _LARGEST_SHAPE_OPERAND
-        ):
+        if length is not None and len(length) == 1 and (length[0] or _LARGEST_SHAPE_OPERAND) < _LARGEST_SHAPE_OPERAND:
             node.outputs[0].shape = ir.Shape([None] * (length[0] or 0))
 
 
@@ -65,8 +61,7 @@ def _ask_onnx(
         )
         protos = [found.get(str(output.name), types[""]) for output in node.outputs]
         results = [
-            (ir.serde.deserialize_type_proto_for_type(p), ir.serde.deserialize_type_proto_for_shape(p))
-            for p in protos
+            (ir.serde.deserialize_type_proto_for_type(p), ir.serde.deserialize_type_proto_for_shape(p)) for p in protos
         ]
     except (
         onnx.shape_inference.InferenceError,

@@ -32,9 +32,7 @@ def constant(value: ir.Value | None) -> Array | None:
     try:
         return value.const_value.numpy()
     except (ValueError, TypeError, AssertionError) as error:
-        raise MtopError(
-            f"tensor {value.name!r}: its data does not fit its type and shape ({error})"
-        ) from error
+        raise MtopError(f"tensor {value.name!r}: its data does not fit its type and shape ({error})") from error
 
 
 def dims(value: ir.Value) -> Dims | None:

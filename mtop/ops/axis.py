@@ -8,6 +8,10 @@ from mtop.graph.values import Dims, show_shape
 from mtop.kernels.base import Array, MtopError
 
 
+class AmbiguousAxis(MtopError):
+    """The model may be right, but the user has to say how to read it."""
+
+
 class Axis(NamedTuple):
     number: int
     source: str
@@ -83,7 +87,7 @@ class AxisRule(NamedTuple):
             else "make the node's axis and data_layout agree, or remove the stale one"
         )
         choices = " and ".join(f"axis {axis.number} (from {axis.source})" for axis in fitting)
-        raise MtopError(
+        raise AmbiguousAxis(
             f"the channel axis is ambiguous: {choices} of the input, of shape {show_shape(shape)}, "
             f"both fit thresholds of shape {show_shape(table_shape)}; {remedy}"
         )

@@ -111,9 +111,7 @@ class Native:
         return self.name if result == np.dtype(np.float32) else f"{self.name}_{np.dtype(result)}"
 
     def defines(self, node: ir.Node | None) -> bool:
-        return (
-            node is not None and node.domain == NATIVE_DOMAIN and node.op_type.partition("_")[0] == self.name
-        )
+        return node is not None and node.domain == NATIVE_DOMAIN and node.op_type.partition("_")[0] == self.name
 
     def read(self, node: ir.Node) -> Attributes:
         return read_attributes(node, self.attributes)

@@ -87,9 +87,7 @@ def _per_window(
 
 def _vvau(editor: Editor, node: ir.Node, a: Attributes) -> ir.Value:
     def weigh(x: ir.Value, window: Window) -> ir.Value:
-        return add_window_sum(
-            editor, x, window, editor.reshape(operand(node, 1), [a["Channels"], 1, *window.kernel])
-        )
+        return add_window_sum(editor, x, window, editor.reshape(operand(node, 1), [a["Channels"], 1, *window.kernel]))
 
     sums = _per_window(editor, operand(node, 0), a["Kernel"], a["Channels"], weigh, a["PE"])
     if _both_bipolar(a):
@@ -106,15 +104,11 @@ def _pool(editor: Editor, node: ir.Node, a: Attributes) -> ir.Value:
         if function != "MaxPool":
             return add_window_sum(editor, x, window)
         dilations = window.dilations if max(window.dilations) > 1 else None
-        return editor.op(
-            "MaxPool", x, kernel_shape=window.kernel, strides=window.strides, dilations=dilations
-        )
+        return editor.op("MaxPool", x, kernel_shape=window.kernel, strides=window.strides, dilations=dilations)
 
     y = _per_window(editor, operand(node, 0), a["KernelSize"], a["Channels"], reduce)
     if function == "QuantAvgPool":
-        return add_shifted_sum(
-            editor, y, taps, bit_width(a["InputDataType"]) or 0, bit_width(a["OutputDataType"]) or 0
-        )
+        return add_shifted_sum(editor, y, taps, bit_width(a["InputDataType"]) or 0, bit_width(a["OutputDataType"]) or 0)
     return editor.op("Div", y, taps) if function == "AvgPool" else y
 
 

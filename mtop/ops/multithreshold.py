@@ -24,7 +24,7 @@ def _rule(attributes: Attributes) -> AxisRule:
     return AxisRule(*(attributes.get(name) for name in AxisRule._fields))
 
 
-def _check_table(shape: Dims | None) -> None:
+def check_table(shape: Dims | None) -> None:
     if shape is not None and (len(shape) != 2 or shape[0] == 0):
         raise MtopError(f"thresholds must have shape (C, T) or (1, T), not {show_shape(shape)}")
 
@@ -35,11 +35,9 @@ def add_threshold(
     """Build the native op, after every check that the known shapes allow."""
     for value, what in ((x, "input"), (table, "thresholds")):
         if not is_numeric(value):
-            raise MtopError(
-                f"the {what} must hold integers or floats, not {value.dtype or 'an unknown type'}"
-            )
+            raise MtopError(f"the {what} must hold integers or floats, not {value.dtype or 'an unknown type'}")
     shape, table_shape = dims(x), dims(table)
-    _check_table(table_shape)
+    check_table(table_shape)
     if shape is not None and table_shape is not None:
         _rule(attributes).resolve(shape, table_shape, constant(table))
     if dtype_of(x).kind == "b":
@@ -59,11 +57,9 @@ def _planner(attributes: Attributes, result: DType) -> Callable[[Sequence[Tensor
 
     def plan(inputs: Sequence[Tensor]) -> Plan | None:
         x, table = inputs
-        _check_table(table.shape)
+        check_table(table.shape)
         if x.dtype.kind == "b" or table.dtype != compare_dtype(table.dtype):
-            raise MtopError(
-                f"cannot compare {x.dtype} with {table.dtype}; pass the model through mtop.prepare"
-            )
+            raise MtopError(f"cannot compare {x.dtype} with {table.dtype}; pass the model through mtop.prepare")
         axis = rule.resolve(x.shape, table.shape, table.data)
         if axis is None or None in table.shape:
             return None
@@ -119,9 +115,7 @@ class ThresholdNode:
         if not NATIVE.defines(node):
             attributes["default_axis"] = node.meta.get(DEFAULT_AXIS)
         shape = dims(table) or (None, None)
-        return cls(
-            node, _rule(attributes), constant(table), shape, attributes["out_scale"], attributes["out_bias"]
-        )
+        return cls(node, _rule(attributes), constant(table), shape, attributes["out_scale"], attributes["out_bias"])
 
     def axis(self) -> Axis | None:
         shape = dims(operand(self.node, 0))

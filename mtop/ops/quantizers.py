@@ -28,9 +28,7 @@ def _formula(node: ir.Node, attributes: Attributes) -> Formula:
         has_inf = attributes["has_inf"] or attributes["has_infinity"]
         if not (attributes["saturation"] or has_inf or attributes["has_nan"]):
             raise MtopError("without saturation, the format needs has_inf or has_nan")
-        return Formula(
-            "float", mode, overflow="saturate" if attributes["saturation"] else "inf" if has_inf else "nan"
-        )
+        return Formula("float", mode, overflow="saturate" if attributes["saturation"] else "inf" if has_inf else "nan")
     form = {4: "int", 5: "shift", 6: "rescale"}[len(node.inputs)]
     return Formula(form, mode, bool(attributes["signed"]), bool(attributes["narrow"]))
 
@@ -46,9 +44,7 @@ def _stack(operands: Sequence[Array], shape: Dims | None, dtype: DType) -> Array
         known = np.broadcast_shapes(common, tuple(1 if n is None else n for n in shape or ()))
     except ValueError as error:
         shapes = ", ".join(str(array.shape) for array in operands)
-        raise MtopError(
-            f"operands of shapes {shapes} do not fit an input of shape {show_shape(shape)}"
-        ) from error
+        raise MtopError(f"operands of shapes {shapes} do not fit an input of shape {show_shape(shape)}") from error
     if len(common) > len(shape or ()) or 0 in common:
         return None
     varying = [k - len(common) for k, n in enumerate(common) if n > 1]
@@ -65,9 +61,7 @@ def _stack(operands: Sequence[Array], shape: Dims | None, dtype: DType) -> Array
 def add_quantizer(editor: Editor, formula: Formula, x: ir.Value, operands: Sequence[ir.Value]) -> ir.Value:
     for value, what in zip((x, *operands), ("input", *OPERANDS[formula.form]), strict=True):
         if not is_numeric(value):
-            raise MtopError(
-                f"the {what} must hold integers or floats, not {value.dtype or 'an unknown type'}"
-            )
+            raise MtopError(f"the {what} must hold integers or floats, not {value.dtype or 'an unknown type'}")
         bits, least = constant(value) if what.endswith("bit width") else None, int("mantissa" not in what)
         if bits is not None and not ((bits >= least) & (bits == np.rint(bits))).all():
             raise MtopError(f"the {what} must be a whole number of at least {least}, not {bits.min()}")
@@ -87,9 +81,7 @@ def _add_with_broadcast(editor: Editor, formula: Formula, x: ir.Value, operands:
     total = editor.op("Sum", x, *operands)  # only for its shape
     shape = editor.op("Shape", total)
     flat, *rows = (editor.reshape(editor.op("Expand", value, shape), [1, -1]) for value in (x, *operands))
-    y = NATIVE.add(
-        editor, [flat, editor.op("Concat", *rows, axis=0)], dtype_of(x), [1, None], **formula._asdict()
-    )
+    y = NATIVE.add(editor, [flat, editor.op("Concat", *rows, axis=0)], dtype_of(x), [1, None], **formula._asdict())
     y = editor.op("Reshape", y, shape)
     y.shape = total.shape
     return y
@@ -153,8 +145,13 @@ NATIVE = Native(
     _planner,
     inputs=2,
     attributes={
-        **{"form": str, "rounding": str, "signed": int, "narrow": int, "overflow": str},
-        **{"least": 0.0, "step": 1.0},
+        "form": str,
+        "rounding": str,
+        "signed": int,
+        "narrow": int,
+        "overflow": str,
+        "least": 0.0,
+        "step": 1.0,
     },
     results=("float32", "float64", "uint8"),
 )

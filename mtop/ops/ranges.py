@@ -86,11 +86,7 @@ def _rounded(low: float, high: float, step: float, nan: bool, dtype: DType, size
     size = max(size, -low, high)
     if dtype.kind != "f":
         whole = _whole_range(dtype)
-        return (
-            Range(low, high, 1.0, False)
-            if whole.low <= low and high <= whole.high and size < 2**53
-            else whole
-        )
+        return Range(low, high, 1.0, False) if whole.low <= low and high <= whole.high and size < 2**53 else whole
     info = np.finfo(dtype)
     if math.isnan(low - high) or not size < float(info.max) / 2:
         return Range()
@@ -186,9 +182,7 @@ def _quantized(quantizer: QuantizerNode, x: Range, dtype: DType) -> Range | None
         factor = 2.0 ** (columns[2] - columns[3])
         low, high = np.floor((ends.min(axis=0) - 1) / factor), np.ceil((ends.max(axis=0) + 1) / factor)
     else:
-        low, high = (
-            np.where(sign, end, limit) for end, limit in zip((-1, 1), quantizer.integer_limits(), strict=True)
-        )
+        low, high = (np.where(sign, end, limit) for end, limit in zip((-1, 1), quantizer.integer_limits(), strict=True))
     if form == "rescale":
         if zero.any():
             return None
@@ -271,9 +265,7 @@ def _clip(ranges: Ranges, node: ir.Node, dtype: DType) -> Range | None:
 
 def _pad(ranges: Ranges, node: ir.Node, dtype: DType) -> Range:
     fill = optional_operand(node, 2)
-    return ranges[operand(node, 0)].join(
-        ranges[fill] if fill else range_of(np.array(attribute(node, "value", 0.0)))
-    )
+    return ranges[operand(node, 0)].join(ranges[fill] if fill else range_of(np.array(attribute(node, "value", 0.0))))
 
 
 def _concat(ranges: Ranges, node: ir.Node, dtype: DType) -> Range:

@@ -39,6 +39,13 @@ def is_supported(node: ir.Node, opsets: dict[str, int]) -> bool:
     return known is not None or node.domain in _ONNXRUNTIME_DOMAINS
 
 
+def unsupported_ops(model: ir.Model) -> list[str]:
+    """Each op that nothing here can run, with its first node."""
+    nodes = [node for node in model.graph.all_nodes() if not is_supported(node, model.opset_imports)]
+    first = {f"{node.domain}.{node.op_type}".lstrip("."): node.name for node in reversed(nodes)}
+    return [f"{op} (node {name!r})" for op, name in sorted(first.items())]
+
+
 def expand(editor: Editor, node: ir.Node, op: Op) -> list[ir.Node]:
     """Replace a node by standard and native ones, whose results keep its output names. Returns them."""
     if len(node.inputs) not in op.inputs:
@@ -49,9 +56,7 @@ def expand(editor: Editor, node: ir.Node, op: Op) -> list[ir.Node]:
     results = [built] if isinstance(built, ir.Value) else list(built)
     if len(results) != len(node.outputs):
         raise MtopError(f"it has {len(results)} output, not {len(node.outputs)}")
-    results = [
-        value if value.producer() in editor.created else editor.op("Identity", value) for value in results
-    ]
+    results = [value if value.producer() in editor.created else editor.op("Identity", value) for value in results]
     created = list(editor.created)
     for old, new in zip(node.outputs, results, strict=True):
         old.shape = None

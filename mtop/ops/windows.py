@@ -28,17 +28,13 @@ def _places(window: Window, shape: Dims | None) -> Dims:
     """Check a window against an NHWC shape, and give the output's first three lengths."""
     for name, numbers, count, least in zip(Window._fields, window, (2, 2, 2, 4), (1, 1, 1, 0), strict=True):
         if len(numbers) != count or not least <= min(numbers) <= max(numbers) <= _LONGEST:
-            raise MtopError(
-                f"the {name} must be {count} numbers from {least} to {_LONGEST}, not {list(numbers)}"
-            )
+            raise MtopError(f"the {name} must be {count} numbers from {least} to {_LONGEST}, not {list(numbers)}")
     shape = (None,) * 4 if shape is None else shape
     if len(shape) != 4:
         raise MtopError(f"the input must be NHWC, not of shape {show_shape(shape)}")
     steps = [None if n is None else window.steps(axis, n) for axis, n in enumerate(shape[1:3])]
     if any(n is not None and n < 1 for n in steps):
-        raise MtopError(
-            f"a window of {list(window.kernel)} does not fit an input of shape {show_shape(shape)}"
-        )
+        raise MtopError(f"a window of {list(window.kernel)} does not fit an input of shape {show_shape(shape)}")
     return shape[0], *steps
 
 
@@ -54,9 +50,7 @@ def add_patches(editor: Editor, x: ir.Value, window: Window, pad_value: int = 0)
 
 
 def add_depthwise(editor: Editor, codes: ir.Value, window: Window, table: Any) -> ir.Value:
-    return DEPTHWISE.add(
-        editor, [codes, table], np.float32, _output_shape(window, codes, 1), **window._asdict()
-    )
+    return DEPTHWISE.add(editor, [codes, table], np.float32, _output_shape(window, codes, 1), **window._asdict())
 
 
 def _patches_planner(attributes: Attributes, result: DType) -> Callable[[Sequence[Tensor]], Plan | None]:
@@ -66,9 +60,7 @@ def _patches_planner(attributes: Attributes, result: DType) -> Callable[[Sequenc
         x, padding = inputs[0], np.array(attributes["pad_value"]).astype(result)
         places = _places(window, x.shape)
         if x.dtype != result or (result.kind != "f" and padding != attributes["pad_value"]):
-            raise MtopError(
-                f"cannot make {result} patches of {x.dtype}, padded with {attributes['pad_value']}"
-            )
+            raise MtopError(f"cannot make {result} patches of {x.dtype}, padded with {attributes['pad_value']}")
         image: Any = x.shape[1:]
         if None in image:
             return None
@@ -89,12 +81,8 @@ def _depthwise_planner(attributes: Attributes, result: DType) -> Callable[[Seque
             return None
         expected = (np.uint8, np.float32, (1 + window.kernel[0] * window.kernel[1], image[2]))
         if (x.dtype, table.dtype, table.shape) != expected or any(window.pads):
-            raise MtopError(
-                "a depthwise sum takes unpadded uint8 images, and a float32 row per tap and for the bias"
-            )
-        return Plan(
-            depthwise_launch(window, *image), (None, *image), (None, *places[1:], image[2]), 0, table.data
-        )
+            raise MtopError("a depthwise sum takes unpadded uint8 images, and a float32 row per tap and for the bias")
+        return Plan(depthwise_launch(window, *image), (None, *image), (None, *places[1:], image[2]), 0, table.data)
 
     return plan
 
@@ -108,9 +96,7 @@ def add_window_sum(editor: Editor, x: ir.Value, window: Window, weights: ir.Valu
     """Sum each channel of an NCHW image over the window, with weights of shape (C, 1, kh, kw) or of one."""
     shape = dims(x)
     if shape is None or len(shape) != 4 or not shape[1]:
-        raise MtopError(
-            f"the input must be an image with a known number of channels, not {show_shape(shape)}"
-        )
+        raise MtopError(f"the input must be an image with a known number of channels, not {show_shape(shape)}")
     _places(window, tuple(shape[k] for k in TO_NHWC))
     weights = weights or editor.constant(np.ones((shape[1], 1, *window.kernel)), np.float32)
     geometry = {"strides": window.strides, "dilations": window.dilations, "pads": window.pads}
@@ -131,9 +117,7 @@ def _quant_avg_pool(editor: Editor, node: ir.Node, a: Attributes) -> ir.Value:
         raise MtopError(f"data_layout must be NCHW or NHWC, not {a['data_layout']!r}")
     x, perm = operand(node, 0), TO_NCHW if a["data_layout"] == "NHWC" else []
     sums = add_window_sum(editor, editor.transpose(x, perm), Window((a["kernel"],) * 2, (a["stride"],) * 2))
-    y = add_shifted_sum(
-        editor, editor.transpose(sums, inverse(perm)), a["kernel"] ** 2, a["ibits"], a["obits"]
-    )
+    y = add_shifted_sum(editor, editor.transpose(sums, inverse(perm)), a["kernel"] ** 2, a["ibits"], a["obits"])
     return editor.cast(y, dtype_of(x))
 
 

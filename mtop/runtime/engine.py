@@ -6,7 +6,7 @@ import re
 import threading
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import onnx
@@ -31,9 +31,7 @@ class Engine:
         try:
             data = model.SerializeToString()
         except (ValueError, EncodeError) as error:
-            raise MtopError(
-                "the model is larger than the 2 GiB that protobuf can pass to onnxruntime"
-            ) from error
+            raise MtopError("the model is larger than the 2 GiB that protobuf can pass to onnxruntime") from error
         self._session = _open(data, threads, pack_weights)
         self.input_names = [info.name for info in self._session.get_inputs()]
         self._data = data if threads > 1 else b""

@@ -14,9 +14,7 @@ from mtop.kernels.pointers import call, helper, pointer, record_at, stack
 from mtop.runtime.abi import ANY, FORM, JOB, MAX_RANK, NODE, OP, ORT_INVALID_ARGUMENT, PLAN, REQUEST, Api
 
 _op, _form, _node, _plan, _job, _request = map(record_at, (OP, FORM, NODE, PLAN, JOB, REQUEST))
-_word_space, _form_space, _job_space, _request_space = map(
-    stack, (8, FORM.itemsize, JOB.itemsize, REQUEST.itemsize)
-)
+_word_space, _form_space, _job_space, _request_space = map(stack, (8, FORM.itemsize, JOB.itemsize, REQUEST.itemsize))
 _MOST_TASKS = 64
 
 
@@ -100,10 +98,10 @@ def _read_input(api: int, context: int, index: int, address: int) -> Any:
 def _matches(found: Any, wanted: Any) -> bool:
     if found.dtype != wanted.dtype or found.rank != wanted.rank:
         return False
+    same = True
     for k in range(wanted.rank):
-        if wanted.dims[k] != ANY and wanted.dims[k] != found.dims[k]:
-            return False
-    return True
+        same &= wanted.dims[k] in (ANY, found.dims[k])
+    return same
 
 
 @helper
@@ -111,9 +109,7 @@ def _find_plan(node: Any, x: int, second: int) -> Any:
     address = node.plans
     while address:
         plan = _plan(address)
-        if _matches(_form(x), _form(plan.x)) and (
-            node.inputs == 1 or _matches(_form(second), _form(plan.second))
-        ):
+        if _matches(_form(x), _form(plan.x)) and (node.inputs == 1 or _matches(_form(second), _form(plan.second))):
             break
         address = plan.next
     return address

@@ -31,10 +31,7 @@ def read_arrays(
     if files_name(source):
         if len(source) == 1:
             return read_arrays(source[0], names, role, aliases)
-        source = [
-            read_arrays(path, [name], role)[0]
-            for path, name in zip(source, [*names, *[""] * len(source)], strict=False)
-        ]
+        source = [read_one_array(path) for path in source]
     listed = f"the model has {len(names)} {role}{'s' * (len(names) != 1)}: {', '.join(map(repr, names))}"
     if isinstance(source, Mapping):
         keys = {str(key): key for key in source}
@@ -43,23 +40,26 @@ def read_arrays(
             if keys.keys() == set(wanted) and len(wanted) == len(names):
                 return [source[keys[key]] for key in wanted]
         raise MtopError(f"found arrays called {', '.join(map(repr, keys)) or 'nothing'}, but {listed}")
-    is_list = isinstance(source, list | tuple) and all(
-        isinstance(item, np.ndarray | np.generic) for item in source
-    )
+    is_list = isinstance(source, list | tuple) and all(isinstance(item, np.ndarray | np.generic) for item in source)
     arrays = list(source) if is_list and len(source) == len(names) else [source]
     if len(arrays) != len(names):
         raise MtopError(f"got {len(source) if is_list else 1} array(s), but {listed}")
     return arrays
 
 
+def read_one_array(path: str | os.PathLike[str]) -> Any:
+    """The only array in a file, whatever it is called."""
+    with about(os.fspath(path)):
+        found = _read(Path(path))
+        if isinstance(found, dict) and len(found) != 1:
+            raise MtopError(f"expected one array, but found {len(found)}")
+        return next(iter(found.values())) if isinstance(found, dict) else found
+
+
 def files_name(source: ArraysLike) -> str | None:
     """What to call the file or files that arrays came from, if they did."""
     paths = source if isinstance(source, list | tuple) else [source]
-    return (
-        ", ".join(map(os.fspath, paths))
-        if all(isinstance(path, str | os.PathLike) for path in paths)
-        else None
-    )
+    return ", ".join(map(os.fspath, paths)) if all(isinstance(path, str | os.PathLike) for path in paths) else None
 
 
 def _read(path: Path) -> Any:
@@ -97,14 +97,13 @@ def _tensor_without_external_data(path: Path) -> onnx.TensorProto:
 
 @contextlib.contextmanager
 def writing_npz(
-    path: str | os.PathLike[str], shape_of: Callable[[int, tuple[int, ...]], tuple[int, ...]]
+    path: str | os.PathLike[str], stored_shape: Callable[[tuple[int, ...]], tuple[int, ...]]
 ) -> Iterator[Callable[[Mapping[str, Array]], None]]:
-    """Yield a function that takes the next chunk of each array. Chunks wait on disk until all have come.
+    """Yield a function that takes each array's next stack of samples. They wait on disk until all have come.
 
-    `shape_of(count, shape)` gives the stored shape of `count` stacked items of that shape.
+    `stored_shape` gives an array's final shape from that of one sample.
     """
     parts: dict[str, tuple[IO[bytes], Array]] = {}
-    counts: dict[str, int] = {}
     with replacing(path) as scratch, contextlib.ExitStack() as stack:
         archive = stack.enter_context(zipfile.ZipFile(scratch, "w"))
 
@@ -118,15 +117,10 @@ def writing_npz(
                         chunk[:0].copy(),
                     )
                 parts[name][0].write(chunk.tobytes())
-                counts[name] = counts.get(name, 0) + len(chunk)
 
         yield append
         for name, (file, like) in parts.items():
-            header = {
-                "descr": like.dtype.str,
-                "fortran_order": False,
-                "shape": shape_of(counts[name], like.shape[1:]),
-            }
+            header = {"descr": like.dtype.str, "fortran_order": False, "shape": stored_shape(like.shape[1:])}
             with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
                 np.lib.format.write_array_header_1_0(entry, header)
                 file.seek(0)

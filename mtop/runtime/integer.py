@@ -90,17 +90,13 @@ class _Rewriter:
         if isinstance(twin, Codes):
             self.codes[y] = twin
         elif twin is not None:
-            self.sums[
-                self.editor.replace(y, self.editor.transpose(twin.stored, twin.perm), keep_name=True)
-            ] = twin
+            self.sums[self.editor.replace(y, self.editor.transpose(twin.stored, twin.perm), keep_name=True)] = twin
 
     def _encode(self, node: ir.Node, span: Range) -> Codes | None:
         """Have a MultiThreshold or a quantizer write codes."""
         threshold, quantizer = ThresholdNode.of(node), quantizers.QuantizerNode.of(node)
         # Prefer codes that include 0, which padding needs.
-        least = next(
-            (low for low in (min(span.low, 0), span.low) if span.high - low <= 255 * span.step), None
-        )
+        least = next((low for low in (min(span.low, 0), span.low) if span.high - low <= 255 * span.step), None)
         if least is None or not (threshold or quantizer) or span.low == span.high:
             return None
         x, perm = operand(node, 0), list(range(rank(node.outputs[0]) or 0))
@@ -114,9 +110,7 @@ class _Rewriter:
             if scale != round(scale) or bias != round(bias):  # the levels are whole only through rounding
                 return None
             table, uint8 = operand(node, 1), np.dtype(np.uint8)
-            stored = add_threshold(
-                self.editor, x, table, uint8, axis=perm[axis.number], out_scale=scale, out_bias=bias
-            )
+            stored = add_threshold(self.editor, x, table, uint8, axis=perm[axis.number], out_scale=scale, out_bias=bias)
         else:
             attributes = {**quantizers.NATIVE.read(node), "least": float(least), "step": span.step}
             stored = quantizers.NATIVE.add(self.editor, [x, node.inputs[1]], np.uint8, x.shape, **attributes)
@@ -126,12 +120,7 @@ class _Rewriter:
         """Exact arithmetic with one number only changes how the twin is read."""
         flipped = constant(node.inputs[0]) is not None
         x, number = operand(node, flipped), constant(node.inputs[not flipped])
-        if (
-            number is None
-            or number.size != 1
-            or number.ndim > (rank(x) or 0)
-            or (flipped and node.op_type == "Div")
-        ):
+        if number is None or number.size != 1 or number.ndim > (rank(x) or 0) or (flipped and node.op_type == "Div"):
             return None
         n = float(number.item())
         a, b = {
@@ -176,13 +165,7 @@ class _Rewriter:
 
     def _max_pool(self, node: ir.Node, x: Codes) -> Codes | None:
         window, shape = _window(node, attribute(node, "kernel_shape")), dims(node.outputs[0])
-        if (
-            window is None
-            or shape is None
-            or x.scale < 0
-            or attribute(node, "ceil_mode")
-            or max(window.dilations) > 1
-        ):
+        if window is None or shape is None or x.scale < 0 or attribute(node, "ceil_mode") or max(window.dilations) > 1:
             return None
         geometry = {"kernel_shape": window.kernel, "strides": window.strides, "pads": window.pads}
         image, shape = self._ordered(x, TO_NHWC), tuple(shape[k] for k in TO_NHWC)

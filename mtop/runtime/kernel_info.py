@@ -86,11 +86,7 @@ class KernelInfo:
             finally:
                 call(self._api, Api.ReleaseTensorTypeAndShapeInfo, info)
             size = math.prod(shape)
-            data = (
-                view(self._word(Api.GetTensorMutableData, value), dtype, size).copy()
-                if size
-                else np.empty(0, dtype)
-            )
+            data = view(self._word(Api.GetTensorMutableData, value), dtype, size).copy() if size else np.empty(0, dtype)
             return Tensor(dtype, shape, data.reshape(shape))
         info = self._word(Api.KernelInfo_GetInputTypeInfo, self._info, index)
         try:

@@ -18,6 +18,7 @@ from mtop.graph.values import (
     constant,
     describe,
     dims,
+    dtype_of,
     is_numeric,
     operand,
     standard_op,
@@ -26,7 +27,9 @@ from mtop.graph.values import (
     values_by_name,
 )
 from mtop.kernels.base import MtopError, about
+from mtop.kernels.thresholds import result_dtype
 from mtop.ops import table
+from mtop.ops.axis import AmbiguousAxis
 from mtop.runtime.engine import Engine
 from mtop.runtime.part import Part
 
@@ -46,17 +49,10 @@ _STEERED |= {"Squeeze", "Tile", "TopK", "Unsqueeze", "Upsample"}
 _SAFE_OPSET = 17
 
 
-def lower(
-    model: ir.Model, problems: dict[str | None, str] | None = None, fold_subgraphs: bool = True
-) -> None:
+def lower(model: ir.Model, problems: dict[str | None, MtopError] | None = None, fold_subgraphs: bool = True) -> None:
     """Lower in place. With `problems`, faults are noted there by node name, and the sweep goes on."""
-    unsupported = [
-        node for node in model.graph.all_nodes() if not table.is_supported(node, model.opset_imports)
-    ]
-    if unsupported and problems is None:
-        first = {(node.domain, node.op_type): node for node in reversed(unsupported)}
-        listed = (f"{d}{'.' * bool(d)}{op} (node {node.name!r})" for (d, op), node in sorted(first.items()))
-        raise MtopError(f"unsupported op{'s' * (len(first) > 1)}: {', '.join(listed)}")
+    if problems is None and (unsupported := table.unsupported_ops(model)):
+        raise MtopError(f"unsupported op{'s' * (len(unsupported) > 1)}: {', '.join(unsupported)}")
     _use_oldest_equal_opset(model)
     sweep = _Sweep(model, problems)
     sweep.visit(model.graph)
@@ -66,10 +62,10 @@ def lower(
         freeze_constants(sweep.editor, body)
 
 
-def annotate(model: ir.Model, problems: dict[str | None, str] | None = None) -> None:
+def annotate(model: ir.Model) -> None:
     """Give every value of a model the type, shape and constant data that lowering finds, and change no node."""
     lowered = model.clone()
-    lower(lowered, problems, fold_subgraphs=False)
+    lower(lowered, fold_subgraphs=False)
     found = values_by_name(lowered)
     for name, value in values_by_name(model).items():
         if value.producer() is not None:
@@ -94,11 +90,7 @@ def freeze_constants(editor: Editor, graph: ir.Graph) -> int:
 
 def _names_an_initializer(node: ir.Node) -> bool:
     """Whether this is the Identity through which a constant is a graph output."""
-    return (
-        standard_op(node) == "Identity"
-        and operand(node, 0).is_initializer()
-        and node.outputs[0].is_graph_output()
-    )
+    return standard_op(node) == "Identity" and operand(node, 0).is_initializer() and node.outputs[0].is_graph_output()
 
 
 def _use_oldest_equal_opset(model: ir.Model) -> None:
@@ -110,12 +102,14 @@ def _use_oldest_equal_opset(model: ir.Model) -> None:
 
 
 class _Sweep:
-    def __init__(self, model: ir.Model, problems: dict[str | None, str] | None) -> None:
+    def __init__(self, model: ir.Model, problems: dict[str | None, MtopError] | None) -> None:
         self.model, self.editor, self.problems = model, Editor(model), problems
         self.pending: dict[ir.Value, None] = {}  # constants not yet computed: one session serves many
 
     def visit(self, graph: ir.Graph) -> None:
         for node in list(graph):
+            if not table.is_supported(node, self.model.opset_imports):
+                continue  # only with `problems`; the shapes that the file states are then the best there is
             op = table.definition(node)
             steered = node.op_type in _STEERED or node.op_type.startswith("Reduce")
             needed = node.inputs[node.op_type not in ("ConstantOfShape", "Range") :] if op or steered else ()
@@ -138,9 +132,13 @@ class _Sweep:
                 yield
         except MtopError as error:
             if self.problems is not None:
-                self.problems[node.name] = str(error)
-                for value in node.outputs:
-                    value.shape = None
+                if all(
+                    value is None or value.type is not None for value in node.inputs
+                ):  # else it follows from another
+                    self.problems[node.name] = error
+                if isinstance(error, AmbiguousAxis):
+                    node.outputs[0].dtype = ir.DataType.from_numpy(result_dtype(dtype_of(operand(node, 0))))
+                    node.outputs[0].shape = operand(node, 0).shape
             elif not lenient:
                 raise
 
@@ -148,9 +146,7 @@ class _Sweep:
         direct = _constant_without_running(node)
         if direct is not None:
             node.outputs[0].const_value = direct
-        elif all(
-            v is None or v.const_value is not None or v in self.pending for v in node.inputs
-        ) and _foldable(node):
+        elif all(v is None or v.const_value is not None or v in self.pending for v in node.inputs) and _foldable(node):
             self.pending.update(dict.fromkeys(node.outputs))
 
     def evaluate(self) -> None:
@@ -170,9 +166,7 @@ def _constant_without_running(node: ir.Node) -> ir.TensorProtocol | None:
     source = operand(node, 0).producer() if op == "Gather" else node
     if source is None or standard_op(source) not in ("Shape", "Size") or dims(operand(source, 0)) is None:
         return None
-    lengths = np.array(dims(operand(source, 0)), object)[
-        attribute(source, "start") : attribute(source, "end")
-    ]
+    lengths = np.array(dims(operand(source, 0)), object)[attribute(source, "start") : attribute(source, "end")]
     if op == "Gather":  # of lengths that are known, though others may not be
         indices = constant(node.inputs[1])
         if (

@@ -23,9 +23,7 @@ class Network:
 
     def __init__(self, model: ir.Model, name: str) -> None:
         self.model, self.name = model, name
-        self.tensor_names = [
-            key for key, value in values_by_name(model).items() if value.graph is model.graph
-        ]
+        self.tensor_names = [key for key, value in values_by_name(model).items() if value.graph is model.graph]
         with about(name):
             lower(model)
         self.ranges = Ranges()

@@ -62,9 +62,7 @@ class _Node:
             task=compile_function(entry_points.task),
             failed=ctypes.addressof(failure),
         )
-        with contextlib.suppress(
-            MtopError
-        ):  # the rank may only seem to be 0; a real fault recurs at run time
+        with contextlib.suppress(MtopError):  # the rank may only seem to be 0; a real fault recurs at run time
             self._add_plan(self._inputs)
 
     def plan_for(self, forms: Sequence[int]) -> None:
@@ -129,9 +127,7 @@ def _answer(address: int) -> None:
         if not isinstance(error, Exception):
             interruption.error = error
         message = str(error) if isinstance(error, MtopError) else repr(error)
-        request["status"] = call(
-            api, Api.CreateStatus, ORT_INVALID_ARGUMENT, message.encode(errors="replace")
-        )
+        request["status"] = call(api, Api.CreateStatus, ORT_INVALID_ARGUMENT, message.encode(errors="replace"))
 
 
 ANSWER = function_address(immortal(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_answer)))

@@ -42,9 +42,7 @@ class Part:
         model = onnx.ModelProto(ir_version=min(self.model.ir_version, _NEWEST_IR), opset_import=opsets)
         graph, given = model.graph, {*self.inputs, *self.constants}
         graph.name = "mtop"
-        graph.input.extend(
-            _info(value) for value in (*self.inputs, *(v for v in self.constants if v in unpacked))
-        )
+        graph.input.extend(_info(value) for value in (*self.inputs, *(v for v in self.constants if v in unpacked)))
         for value in self.constants:
             constant(value)  # refuses data that does not fit its shape
             ir.serde.serialize_tensor_into(graph.initializer.add(), value.const_value)  # type: ignore[arg-type]
@@ -54,17 +52,13 @@ class Part:
             for k, value in enumerate(node.outputs):
                 if value in given:
                     graph.node[-1].output[k] += " (unused)"
-                elif (
-                    not standard_op(node) and value.type is not None
-                ):  # onnxruntime infers nothing past these
+                elif not standard_op(node) and value.type is not None:  # onnxruntime infers nothing past these
                     graph.value_info.append(_info(value))
         for k, value in enumerate(self.outputs):
             graph.output.append(_info(value, shape=keep_names or not standard_op(value.producer())))
             if value in given and not keep_names:
                 graph.output[-1].name += f" (output {k})"
-                graph.node.append(
-                    onnx.helper.make_node("Identity", [name_of(value)], [graph.output[-1].name])
-                )
+                graph.node.append(onnx.helper.make_node("Identity", [name_of(value)], [graph.output[-1].name]))
             given.add(value)
         return model
 

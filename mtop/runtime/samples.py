@@ -1,5 +1,6 @@
 """Match a user's arrays to a graph's inputs: names, types, and how many samples they hold."""
 
+import mmap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,8 @@ import onnx_ir as ir
 from mtop.graph.values import Dims, dims, dtype_of, name_of, show_shape
 from mtop.kernels.base import Array, DType, MtopError, about
 from mtop.kernels.thresholds import as_numbers
+
+_MOST_MAPPED_BYTES = 1 << 24
 
 
 def fits(shape: Sequence[int], wanted: Dims | None) -> bool:
@@ -57,15 +60,15 @@ class Samples:
         for value, array in zip(inputs, arrays, strict=True):
             with about(f"input {value.name!r}"):
                 self.stacks.append(_as_stack(as_numbers(array, "the value"), value))
+        self._maps = [array.base for array in arrays if isinstance(array, np.memmap) and array.mode == "r"]
+        self._mapped_bytes = 0
         self.count = max((len(stack) for stack in self.stacks), default=1)
         # The batch length that the stacked inputs have, by which outputs are joined again.
         self.batch = next((stack.shape[1:2] for stack in self.stacks if len(stack) == self.count), ())
         for value, stack in zip(inputs, self.stacks, strict=True):
             shared = len(stack) == 1 and (stack.shape[1:2] != self.batch or stack.ndim < 3)
             if len(stack) != self.count and not shared:
-                raise MtopError(
-                    f"input {value.name!r} has {len(stack)} samples, but another has {self.count}"
-                )
+                raise MtopError(f"input {value.name!r} has {len(stack)} samples, but another has {self.count}")
 
     def split_free_batch(self) -> None:
         """Treat each row of a free first axis as a sample."""
@@ -78,24 +81,24 @@ class Samples:
         chunks = []
         for value, stack in zip(self.inputs, self.stacks, strict=True):
             with about(f"input {value.name!r}"):
-                part = (
-                    stack[begin:end]
-                    if len(stack) > 1
-                    else np.repeat(stack, min(end, self.count) - begin, axis=0)
-                )
+                part = stack[begin:end] if len(stack) > 1 else np.repeat(stack, min(end, self.count) - begin, axis=0)
                 chunks.append(np.require(convert(part, dtype_of(value)), requirements="CAE"))
+        self._mapped_bytes += sum(chunk.nbytes for chunk in chunks)
+        if self._mapped_bytes > _MOST_MAPPED_BYTES:  # pages that were read count as the process's memory
+            self._mapped_bytes = 0
+            for file in self._maps:
+                if isinstance(file, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+                    file.madvise(mmap.MADV_DONTNEED)
         return chunks
 
     def spans(self, size: int) -> Iterator[tuple[int, int]]:
         return ((begin, min(begin + size, self.count)) for begin in range(0, self.count, size))
 
-    def join(self, stack: Array) -> Array:
-        """An output of shape (samples, *one call's shape), in the form that the inputs came in."""
+    def joined_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape of an output over all samples, from that of one call: stacked as the inputs were."""
         if self.count == 1:
-            return stack[0, ...]
-        if stack.ndim > 1 and stack.shape[1] in (1, *self.batch):
-            return stack.reshape(len(stack) * stack.shape[1], *stack.shape[2:])
-        return stack
+            return shape
+        return (self.count * shape[0], *shape[1:]) if shape and shape[0] in (1, *self.batch) else (self.count, *shape)
 
 
 def _as_stack(array: Array, value: ir.Value) -> Array:
@@ -117,6 +120,4 @@ def _as_stack(array: Array, value: ir.Value) -> Array:
     elif len(wanted) > 2 and fits(tail[1:] + tail[:1], wanted[1:]):
         hint = "; the data looks channels-first (NCHW), and the model channels-last (NHWC)"
     stacked = ", or samples stacked on its first axis" * bool(batch)
-    raise MtopError(
-        f"expected the shape {show_shape(value.shape)}{stacked}, not {show_shape(array.shape)}{hint}"
-    )
+    raise MtopError(f"expected the shape {show_shape(value.shape)}{stacked}, not {show_shape(array.shape)}{hint}")

@@ -34,9 +34,7 @@ class TensorInfo(NamedTuple):
 class Session:
     """Runs a model as written. Safe to share between threads, and to pickle."""
 
-    def __init__(
-        self, model: ModelLike, *, threads: int | None = None, default_axis: int | None = None
-    ) -> None:
+    def __init__(self, model: ModelLike, *, threads: int | None = None, default_axis: int | None = None) -> None:
         self._threads, self._options = thread_count(threads), (threads, default_axis)
         loaded = load(model, default_axis)
         self._source = loaded.clone()  # for pickling; it shares the weights
@@ -72,15 +70,16 @@ class Session:
         with about(self._network.name):
             samples = self.samples(by_name(self._network.inputs, feeds), output_names)
             if samples.count == 1:
-                return program.run(
-                    {n: x[0, ...] for n, x in zip(program.inputs, samples.take(0, 1), strict=True)}
-                )
+                return program.run({n: x[0, ...] for n, x in zip(program.inputs, samples.take(0, 1), strict=True)})
             results: list[Array] = []
             for begin, stacks in self.stream(samples, output_names):
                 results = results or [np.empty((samples.count, *y.shape[1:]), y.dtype) for y in stacks]
                 for result, y in zip(results, stacks, strict=True):
                     result[begin : begin + len(y)] = y
-            return [samples.join(result) for result in results]
+            return [result.reshape(samples.joined_shape(result.shape[1:])) for result in results]
+
+    def check_names(self, output_names: Sequence[str]) -> None:
+        self._program(output_names)
 
     def samples(self, arrays: Sequence[Any], output_names: Sequence[str] | None = None) -> Samples:
         """Check arrays, one for each input, for `stream`."""
@@ -91,14 +90,10 @@ class Session:
             samples.split_free_batch()
         return samples
 
-    def stream(
-        self, samples: Samples, output_names: Sequence[str] | None = None
-    ) -> Iterator[tuple[int, list[Array]]]:
+    def stream(self, samples: Samples, output_names: Sequence[str] | None = None) -> Iterator[tuple[int, list[Array]]]:
         """Yield each chunk's first sample number and its results, in order and in bounded memory."""
         program = self._program(output_names) if output_names else self._main
-        size = (
-            program.chunk if program.takes_batches else min(program.chunk, -(-samples.count // self._threads))
-        )
+        size = program.chunk if program.takes_batches else min(program.chunk, -(-samples.count // self._threads))
         shapes = None
 
         def run(span: tuple[int, int]) -> tuple[int, list[Array]]:
@@ -121,9 +116,7 @@ class Session:
             if len(self._programs) >= _MOST_PROGRAMS:
                 self._programs.clear()
             inputs = [name for name, _, _ in self._expected]
-            program = self._programs[tuple(names)] = Program(
-                self._network, inputs, names, self._threads, True
-            )
+            program = self._programs[tuple(names)] = Program(self._network, inputs, names, self._threads, True)
         return program
 
 

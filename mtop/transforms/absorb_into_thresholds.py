@@ -45,9 +45,7 @@ def _absorb(context: Context, threshold: ThresholdNode, table: Array, ranges: Ra
     if not chain.links:
         return
     if chain.channels * table.shape[1] > MOST_THRESHOLDS or chain.channels < len(table):
-        raise Declined(
-            f"the number of channels is unknown, or needs more than {MOST_THRESHOLDS:,} thresholds"
-        )
+        raise Declined(f"the number of channels is unknown, or needs more than {MOST_THRESHOLDS:,} thresholds")
     span, signs = ranges[chain.root], chain.directions()
     if span.size < np.inf:  # a flat channel needs its factor of 0 only to turn infinity into NaN
         signs = np.where(signs == 0, signs.dtype.type(1), signs)

@@ -47,9 +47,7 @@ class Chain:
 
         `passes(value, moves_data)` says whether the walk may go on to the node that makes a value.
         """
-        axes = (
-            [axis] if axis is not None else [None, *(k for k, n in enumerate(dims(end) or ()) if n and n > 1)]
-        )
+        axes = [axis] if axis is not None else [None, *(k for k, n in enumerate(dims(end) or ()) if n and n > 1)]
         chains = []
         for candidate in axes:
             chains.append(cls._walk(end, candidate, passes))
@@ -117,9 +115,7 @@ class Chain:
         x, moves = root or self.root, [link for link in self.links if link.apply is None]
         if (signs != 1).any():
             trailing = (rank(x) or 0) - 1 - (self.root_axis or 0)
-            x = editor.op(
-                "Mul", x, signs[0] if (signs == signs[0]).all() else signs.reshape(-1, *[1] * trailing)
-            )
+            x = editor.op("Mul", x, signs[0] if (signs == signs[0]).all() else signs.reshape(-1, *[1] * trailing))
         if _cancel(moves, self.root, self.end):
             return x
         for link in moves:
@@ -132,9 +128,7 @@ def _cancel(moves: list[Link], root: ir.Value, end: ir.Value) -> bool:
     ops = {link.node.op_type for link in moves}
     if ops != {"Transpose"}:
         shape = dims(root)
-        return not ops or (
-            ops <= set(RESHAPES) and shape is not None and shape == dims(end) and shape.count(None) < 2
-        )
+        return not ops or (ops <= set(RESHAPES) and shape is not None and shape == dims(end) and shape.count(None) < 2)
     order = list(range(rank(root) or 0))
     for link in moves:
         order = [order[k] for k in permutation(link.node) or ()]
@@ -181,31 +175,19 @@ def _binary(node: ir.Node, axis: int | None) -> Link | None:
     flipped = constant(node.inputs[0]) is not None
     x, data = operand(node, flipped), constant(node.inputs[not flipped])
     shape = dims(x)
-    if (
-        data is None
-        or shape is None
-        or data.ndim > len(shape)
-        or data.size == 0
-        or not np.isfinite(data).all()
-    ):
+    if data is None or shape is None or data.ndim > len(shape) or data.size == 0 or not np.isfinite(data).all():
         return None
     lengths = (1,) * (len(shape) - data.ndim) + data.shape
     if any(n != 1 and n != length for n, length in zip(lengths, shape, strict=True)):
         return None
     rows = (
-        data.reshape(1, -1)
-        if axis is None
-        else np.moveaxis(data.reshape(lengths), axis, 0).reshape(lengths[axis], -1)
+        data.reshape(1, -1) if axis is None else np.moveaxis(data.reshape(lengths), axis, 0).reshape(lengths[axis], -1)
     )
     if (rows != rows[:, :1]).any() or (node.op_type == "Div" and (flipped or not data.all())):
         return None
     column, function = rows[:, :1], _UFUNCS[node.op_type]
     direction = (
-        np.sign(column[:, 0])
-        if node.op_type in ("Mul", "Div")
-        else -1
-        if node.op_type == "Sub" and flipped
-        else 1
+        np.sign(column[:, 0]) if node.op_type in ("Mul", "Div") else -1 if node.op_type == "Sub" and flipped else 1
     )
     return Link(node, x, axis, lambda v: function(column, v) if flipped else function(v, column), direction)
 
@@ -213,10 +195,7 @@ def _binary(node: ir.Node, axis: int | None) -> Link | None:
 def _batch_norm(node: ir.Node, axis: int | None) -> Link | None:
     x, operands = operand(node, 0), [data for data in map(constant, node.inputs[1:]) if data is not None]
     channels, epsilon = (*(dims(x) or ()), None, None)[1], attribute(node, "epsilon", 1e-5)
-    plain = [
-        data.shape == (channels,) and data.dtype == dtype_of(x) and np.isfinite(data).all()
-        for data in operands
-    ]
+    plain = [data.shape == (channels,) and data.dtype == dtype_of(x) and np.isfinite(data).all() for data in operands]
     if axis != (None if channels == 1 else 1) or plain != [True] * 4 or attribute(node, "training_mode"):
         return None
     if not (operands[3] + epsilon > 0).all():
@@ -228,14 +207,10 @@ def _batch_norm(node: ir.Node, axis: int | None) -> Link | None:
         if not engines:
             make, kind = onnx.helper, int(x.dtype or 0)
             ends = [[make.make_tensor_value_info(name, kind, [1, channels, None])] for name in "xy"]
-            weights = [
-                onnx.numpy_helper.from_array(data, name) for data, name in zip(operands, "abcd", strict=True)
-            ]
+            weights = [onnx.numpy_helper.from_array(data, name) for data, name in zip(operands, "abcd", strict=True)]
             twin = make.make_node("BatchNormalization", list("xabcd"), ["y"], epsilon=epsilon)
             graph = make.make_graph([twin], "chain", ends[0], ends[1], weights)
-            engines.append(
-                Engine(make.make_model(graph, ir_version=8, opset_imports=[make.make_opsetid("", 15)]))
-            )
+            engines.append(Engine(make.make_model(graph, ir_version=8, opset_imports=[make.make_opsetid("", 15)])))
         return np.asarray(engines[0].run({"x": np.ascontiguousarray(v)[None]})[0][0])
 
     return Link(node, x, axis, apply, np.sign(operands[0]))

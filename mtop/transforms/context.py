@@ -66,9 +66,7 @@ def write_threshold(
     if "axis" in attributes:
         attributes["axis"] = axis
     dtype = dtype_of(like.outputs[0] if like else x)
-    y = editor.custom(
-        like.domain if like else QONNX, "MultiThreshold", [x, table], attributes, dtype, x.shape
-    )
+    y = editor.custom(like.domain if like else QONNX, "MultiThreshold", [x, table], attributes, dtype, x.shape)
     node = editor.created[-1]
     if changes.keys() & {"out_scale", "out_bias"} or not attribute(node, "out_dtype"):
         threshold = ThresholdNode.of(node)
@@ -79,9 +77,7 @@ def write_threshold(
     return y
 
 
-def replace_threshold(
-    editor: Editor, old: ir.Node, new: ir.Value, instead_of: ir.Node | None = None
-) -> ir.Value:
+def replace_threshold(editor: Editor, old: ir.Node, new: ir.Value, instead_of: ir.Node | None = None) -> ir.Value:
     """Rewrite `instead_of`, or else the old MultiThreshold itself, and let the new one keep that node's name."""
     node, name = new.producer(), old.name
     new = editor.rewrite(instead_of or old, new)

@@ -16,15 +16,11 @@ from mtop.transforms.context import Context
 
 def run(context: Context) -> None:
     model = context.editor.model
-    if context.stale and (
-        _unfolded(model) or any(node.op_type == "Shape" for node in model.graph.all_nodes())
-    ):
+    if context.stale and (_unfolded(model) or any(node.op_type == "Shape" for node in model.graph.all_nodes())):
         annotate(model)
     context.stale = False
     for node in _unfolded(model):
-        context.decline(
-            node, f"its result is random, of unknown size, or expands past {LARGEST_EXPANSION:,} elements"
-        )
+        context.decline(node, f"its result is random, of unknown size, or expands past {LARGEST_EXPANSION:,} elements")
     _label_quantized_weights(model)
     for graph in list(all_graphs(model.graph)):
         context.changed(freeze_constants(context.editor, graph))
@@ -45,13 +41,8 @@ def _label_quantized_weights(model: ir.Model) -> None:
     quantized: set[ir.Value | None] = set()
     for node in model.graph.all_nodes():
         moves = standard_op(node) in SELECTIONS and node.inputs[0] in quantized
-        data = (
-            constant(node.outputs[0]) if moves or QUANT.defines(node) or BIPOLAR_QUANT.defines(node) else None
-        )
+        data = constant(node.outputs[0]) if moves or QUANT.defines(node) or BIPOLAR_QUANT.defines(node) else None
         if data is not None:
             quantized.add(node.outputs[0])
-            if (
-                label(node.outputs[0]) in (None, "FLOAT32")
-                and (datatype := smallest_datatype(data)) != "FLOAT32"
-            ):
+            if label(node.outputs[0]) in (None, "FLOAT32") and (datatype := smallest_datatype(data)) != "FLOAT32":
                 set_label(node.outputs[0], datatype)

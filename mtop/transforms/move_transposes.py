@@ -62,10 +62,7 @@ def run(context: Context) -> None:
     position = {node: k for k, node in enumerate(editor.model.graph.all_nodes())}
     unvisited = set(position)  # each node joins one attempt, which keeps the time linear
     for node in editor.model.graph.all_nodes():  # meets the transposes that it adds further on
-        if (
-            _perm(node.outputs[0] if node.outputs else None) is None
-            or node.outputs[0].const_value is not None
-        ):
+        if _perm(node.outputs[0] if node.outputs else None) is None or node.outputs[0].const_value is not None:
             continue
         y = _merge(context, node)
         perm = _perm(y)
@@ -112,19 +109,9 @@ def _data_inputs(node: ir.Node) -> list[ir.Value]:
 
 def _is_transparent(node: ir.Node, value: ir.Value) -> bool:
     threshold, inputs = ThresholdNode.of(node), _data_inputs(node)
-    known = (
-        standard_op(node) in (*_ELEMENTWISE, "Pad")
-        or QuantizerNode.of(node)
-        or (threshold and threshold.axis())
-    )
+    known = standard_op(node) in (*_ELEMENTWISE, "Pad") or QuantizerNode.of(node) or (threshold and threshold.axis())
     same_rank = all(rank(other) == rank(value) for other in (*inputs, *node.outputs))
-    return (
-        bool(known)
-        and value in inputs
-        and same_rank
-        and rank(value) is not None
-        and node.graph is value.graph
-    )
+    return bool(known) and value in inputs and same_rank and rank(value) is not None and node.graph is value.graph
 
 
 def _region(start: ir.Value, allowed: set[ir.Node], forks: bool) -> set[ir.Node]:
@@ -152,9 +139,7 @@ def _pays(region: set[ir.Node], perm: list[int]) -> bool:
     removed = sum(_perm(value) is not None and not needed_outside(value) for value in set(entering))
     leaving = [node.outputs[0] for node in region]
     kept = sum(map(needed_outside, leaving))
-    cancelled = sum(
-        _perm(reader.outputs[0]) == inverse(perm) for value in leaving for reader in value.consumers()
-    )
+    cancelled = sum(_perm(reader.outputs[0]) == inverse(perm) for value in leaving for reader in value.consumers())
     gain = removed + cancelled - added - kept
     return gain > 0 or (gain == 0 and not added)
 
@@ -193,9 +178,7 @@ def _pad(editor: Editor, node: ir.Node, x: ir.Value, perm: list[int]) -> ir.Valu
     if axes is not None:
         known = constant(axes)
         inputs[3] = (
-            editor.op("Gather", np.array(perm, np.int64), axes)
-            if known is None
-            else np.array(perm, np.int64)[known]
+            editor.op("Gather", np.array(perm, np.int64), axes) if known is None else np.array(perm, np.int64)[known]
         )
     elif (known := constant(pads)) is not None:
         inputs[1] = known[order]

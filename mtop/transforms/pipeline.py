@@ -44,9 +44,7 @@ class Pipeline:
         max_bit_growth: int | None = None,
         default_axis: int | None = None,
     ) -> None:
-        self._names = (
-            DEFAULT_PASSES if passes is None else (passes,) if isinstance(passes, str) else tuple(passes)
-        )
+        self._names = DEFAULT_PASSES if passes is None else (passes,) if isinstance(passes, str) else tuple(passes)
         for name in self._names:
             if name not in PASSES:
                 raise MtopError(f"no pass is called {name!r}; the passes are {', '.join(PASSES)}")

@@ -95,11 +95,7 @@ class _Simplifier:
 
     def _without_identities(self, node: ir.Node) -> ir.Value | None:
         op, a, b = node.op_type, operand(node, 0), operand(node, 1)
-        if (
-            op in ("Add", "Mul")
-            and self.uniform(a) is not None
-            and self.uniform(b) != (0 if op == "Add" else 1)
-        ):
+        if op in ("Add", "Mul") and self.uniform(a) is not None and self.uniform(b) != (0 if op == "Add" else 1):
             a, b = b, a
         if op in ("Mul", "Div") and self.uniform(b) == 1:
             return self._broadcast(a, b)
@@ -138,12 +134,7 @@ class _Simplifier:
     def _excludes_zero(self, x: ir.Value) -> bool:
         threshold, span = ThresholdNode.of(x.producer()), self.ranges[x]
         levels = threshold.levels() if threshold else None
-        return (
-            span.low > 0
-            or span.high < 0
-            or self.uniform(x) == 1
-            or (levels is not None and bool(levels.all()))
-        )
+        return span.low > 0 or span.high < 0 or self.uniform(x) == 1 or (levels is not None and bool(levels.all()))
 
     def _broadcast(self, x: ir.Value, other: ir.Value) -> ir.Value:
         """x, as wide as arithmetic with `other` would make it."""

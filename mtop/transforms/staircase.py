@@ -38,8 +38,7 @@ class Lattice:
             raise Declined("its bit width differs between channels")
         _check_size(int(bits), len(scale))
         low, high = (
-            np.where(signs, end, limit)
-            for end, limit in zip((-1, 1), quantizer.integer_limits(), strict=True)
+            np.where(signs, end, limit) for end, limit in zip((-1, 1), quantizer.integer_limits(), strict=True)
         )
         stride, falling = 1 + int(signs[0]), scale < 0
         # With a negative scale the whole numbers fall as x rises; negating both factors is exact.

@@ -31,9 +31,7 @@ def zero_sign_reach(graph: ir.Graph) -> dict[str | None, Reach]:
                 if value.graph is graph
                 else Reach.DIVISOR
             )
-            reach[value.name] = max(
-                [own, *(_through(reader, index, reach) for reader, index in value.uses())]
-            )
+            reach[value.name] = max([own, *(_through(reader, index, reach) for reader, index in value.uses())])
     return reach
 
 

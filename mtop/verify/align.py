@@ -1,5 +1,6 @@
 """Pair the activations of two graphs by their place in the graph and by their values, never by name."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -36,14 +37,27 @@ class Pair:
     def like_b(self, stack: Array) -> Array:
         return _rearranged(stack, self.a, self.perm_a, self.b, self.perm_b)
 
+    @functools.cached_property
+    def live(self) -> Array:
+        """In the first site's layout: the elements that can reach an output of either graph."""
+        return np.asarray(self.a.live | self.like_a(self.b.live[None])[0, ...])
+
+    @functools.cached_property
+    def rows(self) -> tuple[Array, Array]:
+        """In the first site's layout: each element's row in the chain of either site."""
+        return self.a.channel_grid(chained=True), self.like_a(self.b.channel_grid(chained=True)[None])[0, ...]
+
+    @property
+    def channel(self) -> Array:
+        """The rows of the site that tells more channels apart."""
+        return self.rows[self.b.chain.channels > self.a.chain.channels]
+
     def forced(self, levels: Array) -> Array:
         """What the second site gives at the first one's levels."""
         return np.ascontiguousarray(self.b.values(self.like_b(levels + self.offset)))
 
 
-def _rearranged(
-    stack: Array, source: Site, perm: Sequence[int], target: Site, target_perm: Sequence[int]
-) -> Array:
+def _rearranged(stack: Array, source: Site, perm: Sequence[int], target: Site, target_perm: Sequence[int]) -> Array:
     flat = stack.reshape(len(stack), *squeezed(source.shape)).transpose(0, *(k + 1 for k in perm))
     turned = flat.reshape(len(stack), *(squeezed(target.shape)[k] for k in target_perm))
     return turned.transpose(0, *(k + 1 for k in inverse(target_perm))).reshape(len(stack), *target.shape)
@@ -65,11 +79,7 @@ def _layouts(a: Site, b: Site) -> Iterator[tuple[tuple[int, ...], tuple[int, ...
     ours, theirs = squeezed(a.shape), squeezed(b.shape)
     plain_a, plain_b = tuple(range(len(ours))), tuple(range(len(theirs)))
     same_axes = sorted(ours) == sorted(theirs)
-    yield from (
-        (perm, plain_b)
-        for perm in perms(len(ours))
-        if not same_axes or tuple(ours[k] for k in perm) == theirs
-    )
+    yield from ((perm, plain_b) for perm in perms(len(ours)) if not same_axes or tuple(ours[k] for k in perm) == theirs)
     if not same_axes:
         yield from ((plain_a, perm) for perm in perms(len(theirs))[1:])
     elif ours != theirs:
@@ -131,9 +141,7 @@ class _Aligner:
         layer = set(site.parents)
         for _ in range(_MOST_SKIPPED + 1):
             found |= {
-                p if isinstance(p, int) else self.pairs[p].b
-                for p in layer
-                if isinstance(p, int) or p in self.pairs
+                p if isinstance(p, int) else self.pairs[p].b for p in layer if isinstance(p, int) or p in self.pairs
             }
             layer = {up for p in layer if isinstance(p, Site) and p not in self.pairs for up in p.parents}
         return found
@@ -143,38 +151,28 @@ class _Aligner:
         layer: set[Site | int] = anchors
         order = {other: k for k, other in enumerate(self.b.sites)} if len(anchors) > 1 else None
         for _ in range(_MOST_SKIPPED + 1):
-            free = list(
-                dict.fromkeys(c for p in layer for c in self.children.get(p, ()) if c not in self.taken)
-            )
+            free = list(dict.fromkeys(c for p in layer for c in self.children.get(p, ()) if c not in self.taken))
             free = sorted(free, key=order.__getitem__) if order else free
             yield [_match(site, b, self.levels[site], self.levels[b]) for b in free if b.size == site.size]
             layer = set(free)
 
     def _convincing(self, site: Site, anchors: set[Site | int]) -> _Match | None:
         for matches in self._matches(site, anchors):
-            best = max(
-                matches, key=lambda m: (m.correlation + m.equal, m.pair.b.parents == anchors), default=None
-            )
+            best = max(matches, key=lambda m: (m.correlation + m.equal, m.pair.b.parents == anchors), default=None)
             if best and best.correlation >= _CONVINCING:
                 return best
         return None
 
     def _by_place(self, site: Site, anchors: set[Site | int]) -> _Match | None:
         """For a site so faulty that its values do not give it away: the one in the same place."""
-        rivals = [
-            other for other in self.siblings[site.parents] if other is not site and other not in self.pairs
-        ]
+        rivals = [other for other in self.siblings[site.parents] if other is not site and other not in self.pairs]
 
         def spoken_for(b: Site) -> bool:
             same_size = (other for other in rivals if other.size == b.size)
-            return any(
-                _match(o, b, self.levels[o], self.levels[b]).correlation >= _CONVINCING for o in same_size
-            )
+            return any(_match(o, b, self.levels[o], self.levels[b]).correlation >= _CONVINCING for o in same_size)
 
         matches = [
-            m
-            for m in next(self._matches(site, anchors))
-            if m.pair.b.parents == anchors and not spoken_for(m.pair.b)
+            m for m in next(self._matches(site, anchors)) if m.pair.b.parents == anchors and not spoken_for(m.pair.b)
         ]
         return max(matches, key=lambda m: m.correlation + m.equal, default=None)
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from mtop.graph.load import ModelLike
+from mtop.graph.load import ModelLike, source_name
 from mtop.kernels.base import MtopError
 from mtop.kernels.launch import thread_count
 from mtop.runtime.files import ArraysLike
@@ -56,12 +56,8 @@ def verify(
     for name, bound in (("atol", atol), ("rtol", rtol)):
         if bound is not None and not 0 <= bound < math.inf:
             raise MtopError(f"{name} must be a finite number of at least 0, not {bound!r}")
-    options = Options(
-        samples, seed, atol, rtol, thread_count(threads), default_axis, progress or (lambda *_: None)
-    )
-    later = (
-        [] if transformed is None else transformed if isinstance(transformed, list | tuple) else [transformed]
-    )
+    options = Options(samples, seed, atol, rtol, thread_count(threads), default_axis, progress or (lambda *_: None))
+    later = [] if transformed is None else transformed if isinstance(transformed, list | tuple) else [transformed]
     models = [model for item in (original, *later) for model in _stages(item)]  # type: ignore[arg-type]
     if expected is None and len(models) < 2:
         raise MtopError("nothing to compare: give a second model, or expected outputs")
@@ -75,7 +71,8 @@ def verify(
         if not reports[-1].ok and reports[-1].verdict != "inconclusive":
             break
     decisive = max(reversed(reports), key=lambda report: VERDICTS.index(report.verdict))
-    decisive.steps = [Step(report.transformed, report.verdict) for report in reports]
+    unrun = [Step(source_name(model, "transformed"), "not run") for model in models[expected is None :][len(reports) :]]
+    decisive.steps = [*(Step(report.transformed, report.verdict) for report in reports), *unrun]
     return decisive
 
 
@@ -88,9 +85,7 @@ def _stages(item: ModelLike) -> Sequence[ModelLike]:
         raise MtopError(f"{os.fspath(item)}: the folder holds no .onnx file")
     numbers = [re.match(r"(?:step|stage|model)?_?(\d+)", file.stem) for file in files]
     if all(numbers):
-        return [
-            file for _, file in sorted((int(n[1]), file) for n, file in zip(numbers, files, strict=True) if n)
-        ]
+        return [file for _, file in sorted((int(n[1]), file) for n, file in zip(numbers, files, strict=True) if n)]
     steps = [file for file in files if file.stem.startswith("step_")]  # FINN keeps other models there too
     if steps and all(file.stem[5:] in _FINN_STEPS for file in steps):
         return sorted(steps, key=lambda file: _FINN_STEPS.index(file.stem[5:]))

@@ -8,12 +8,12 @@ import numpy as np
 import onnx_ir as ir
 
 from mtop.graph.datatypes import holds, integer_range, label
-from mtop.graph.values import Dims, dims, dtype_of, name_of, show_shape, static_shape
+from mtop.graph.values import Dims, dims, dtype_of, name_of, show_shape, standard_op, static_shape
 from mtop.kernels.base import Array, MtopError, about
 from mtop.runtime.batching import keeps_samples_apart
 from mtop.runtime.files import ArraysLike, files_name, read_arrays
-from mtop.runtime.part import Part
 from mtop.runtime.network import Network
+from mtop.runtime.part import Part
 from mtop.runtime.samples import Samples, convert
 
 # For generated inputs. A batch of 1 would hide a free length that was taken for 1.
@@ -96,6 +96,15 @@ def _same_data(shape: tuple[int, ...], value: ir.Value) -> tuple[int, ...]:
     )
 
 
+def fix_random_ops(network: Network) -> bool:
+    """Give the k-th random op of either graph the same fixed values, so that the rest can be compared."""
+    nodes = [node for node in network.model.graph if standard_op(node).startswith(("RandomNormal", "RandomUniform"))]
+    for k, y in enumerate(node.outputs[0] for node in nodes):
+        if (shape := static_shape(y)) is not None:
+            y.const_value = ir.Tensor(np.asarray(np.random.default_rng(k).random(shape), dtype_of(y)), name=y.name)
+    return bool(nodes)
+
+
 def input_labels(original: Network, other: Network, samples: Samples | None) -> list[str | None]:
     """Each input's narrowest integer datatype label, unless the user's data shows it to be false."""
     labels: list[str | None] = []
@@ -105,9 +114,7 @@ def input_labels(original: Network, other: Network, samples: Samples | None) -> 
         if text is not None and samples is not None:
             stack = samples.stacks[k]
             step = max(1, _SCAN_ELEMENTS // stack[0].size)
-            text = (
-                text if all(holds(text, stack[at : at + step]) for at in range(0, len(stack), step)) else None
-            )
+            text = text if all(holds(text, stack[at : at + step]) for at in range(0, len(stack), step)) else None
         labels.append(text)
     return labels
 

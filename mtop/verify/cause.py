@@ -9,7 +9,7 @@ from mtop.graph.values import constant, show_shape, sole_reader, standard_op
 from mtop.kernels.base import Array
 from mtop.ops.quantizers import QuantizerNode
 from mtop.verify.align import Pair
-from mtop.verify.compare import Flip, channel_grid
+from mtop.verify.compare import Flip
 from mtop.verify.outputs import Mismatch
 from mtop.verify.probe import Probe
 from mtop.verify.sites import Site
@@ -33,9 +33,7 @@ class Cause(NamedTuple):
 
 
 def _listed(channels: Array) -> str:
-    shown = ", ".join(map(str, channels[:4].tolist())) + (
-        f" and {len(channels) - 4} more" if len(channels) > 4 else ""
-    )
+    shown = ", ".join(map(str, channels[:4].tolist())) + (f" and {len(channels) - 4} more" if len(channels) > 4 else "")
     return f"channel{'s' * (len(channels) > 1)} {shown}"
 
 
@@ -54,10 +52,7 @@ def tie(pair: Pair, flip: Flip) -> Cause | None:
 
 def at_pair(pair: Pair, flip: Flip | None, found: Probe, pairs: Sequence[Pair]) -> Cause:
     groups, bad = found.groups, np.flatnonzero(found.wrong.any(axis=1))
-    if (
-        min(pair.a.channels, pair.b.channels) > 1
-        and (channel_grid(pair) != pair.like_a(pair.b.channel_grid()[None])).any()
-    ):
+    if min(pair.a.channels, pair.b.channels) > 1 and (pair.rows[0] != pair.rows[1]).any():
         return Cause(
             "axis",
             f"{pair.b.name} takes its channels from axis {pair.b.stairs.axis} of {show_shape(pair.b.shape)}, which is another axis than in the original",
@@ -69,9 +64,7 @@ def at_pair(pair: Pair, flip: Flip | None, found: Probe, pairs: Sequence[Pair]) 
         channels = np.unique(groups.channel[found.other_sums])
         return Cause("weights", f"the weights before this layer differ, in {_listed(channels)}")
     if not len(bad):
-        return Cause(
-            "unknown", "the thresholds agree as far as they could be probed, so what feeds this layer differs"
-        )
+        return Cause("unknown", "the thresholds agree as far as they could be probed, so what feeds this layer differs")
     gaps = _gaps(pair, found)
     if flip and (tied := tie(pair, flip)) and not (np.abs(gaps[bad]) > 0.25 * _step(found.ours[bad])).any():
         return tied
@@ -80,7 +73,7 @@ def at_pair(pair: Pair, flip: Flip | None, found: Probe, pairs: Sequence[Pair]) 
     if (
         spread
         and (len(bad) > 2 or found.wrong.sum() > 2)
-        and (whole := _scale_or_bias(found.ours, gaps, len(groups.a)))
+        and (whole := _scale_or_bias(found.ours[bad], gaps[bad], len(bad)))
     ):
         return whole
     group = bad[0]
@@ -124,14 +117,10 @@ def _swapped(pair: Pair, found: Probe, bad: Array) -> tuple[int, int] | None:
         wanted = (found.ours[bad] - found.shift[bad]) / found.gain[bad]
         distance = np.abs(raw[:, None] - wanted[None]).max(axis=2)
         # Row m is where row n should be: within the rounding of a threshold, and nearer than its own place.
-        fits = distance < np.minimum(
-            np.diag(distance)[:, None] / 2, np.maximum(1.001, 1e-3 * np.abs(raw).max())
-        )
+        fits = distance < np.minimum(np.diag(distance)[:, None] / 2, np.maximum(1.001, 1e-3 * np.abs(raw).max()))
     both = np.argwhere(fits & fits.T)
     return (
-        (int(found.groups.channel[bad[both[0, 0]]]), int(found.groups.channel[bad[both[0, 1]]]))
-        if len(both)
-        else None
+        (int(found.groups.channel[bad[both[0, 0]]]), int(found.groups.channel[bad[both[0, 1]]])) if len(both) else None
     )
 
 
@@ -144,28 +133,22 @@ def _scale_or_bias(ours: Array, gaps: Array, channels: int) -> Cause | None:
     far = np.abs(x) >= np.median(np.abs(x))
     ratio, shift = float(np.median(d[far] / np.where(x[far] == 0, 1, x[far]))), float(np.median(d))
     if np.median(np.abs(d - ratio * x)) < np.median(np.abs(d - shift)):
-        return Cause(
-            "scale", f"a scale differs: the boundaries lie at about {1 + ratio:.5g} times their place"
-        )
-    where = "all channels" if channels > 1 else "the row"
-    return Cause(
-        "bias", f"a bias differs: the boundaries of {where} are shifted, by {shift:+.4g} in the median"
-    )
+        return Cause("scale", f"a scale differs: the boundaries lie at about {1 + ratio:.5g} times their place")
+    where = f"{channels} channels" if channels > 1 else "the row"
+    return Cause("bias", f"a bias differs: the boundaries of {where} are shifted, by {shift:+.4g} in the median")
 
 
 def _decoding(site: Site) -> tuple[float, float]:
     """The gain and offset from a level to what enters the next layer, through any arithmetic with one number."""
     values, y = site.stairs.values[0, :2].astype(np.float64), site.y
-    while (node := sole_reader(y)) and (
-        len(node.inputs) == 1 or standard_op(node) in ("Add", "Sub", "Mul", "Div")
-    ):
+    while (node := sole_reader(y)) and (len(node.inputs) == 1 or standard_op(node) in ("Add", "Sub", "Mul", "Div")):
         if len(node.inputs) > 1:
             number = constant(node.inputs[1])
             if number is None or (number != number.flat[0]).any():
                 break
-            values = getattr(
-                np, {"Add": "add", "Sub": "subtract", "Mul": "multiply", "Div": "divide"}[node.op_type]
-            )(values, number.flat[0])
+            values = getattr(np, {"Add": "add", "Sub": "subtract", "Mul": "multiply", "Div": "divide"}[node.op_type])(
+                values, number.flat[0]
+            )
         y = node.outputs[0]
     return float(values[1] - values[0]), float(values[0])
 
@@ -178,9 +161,7 @@ def _in_parent(parents: frozenset[Site | int], pairs: Sequence[Pair]) -> Cause |
             continue
         zero_a, zero_b = -first_a / gain_a, -first_b / gain_b - pair.offset
         for usual in (gain_a, 1.0, 2.0):
-            if 1e-5 < abs(gain_b / usual - 1) < 0.05 and not any(
-                np.isclose(gain_b, [gain_a, 1, 2], rtol=1e-5, atol=0)
-            ):
+            if 1e-5 < abs(gain_b / usual - 1) < 0.05 and not any(np.isclose(gain_b, [gain_a, 1, 2], rtol=1e-5, atol=0)):
                 return Cause(
                     "scale",
                     f"the levels agree, but their scale is {gain_b:.6g} where {usual:.6g} would fit",
@@ -213,11 +194,7 @@ def at_output(mismatch: Mismatch, parents: frozenset[Site | int], pairs: Sequenc
         if np.abs(gaps - gaps.mean()).max() < 0.02 * np.abs(gaps).max():
             return Cause("bias", f"a bias differs: the output is shifted by {gaps.mean():+.4g}")
         if np.abs(gaps - slope * a - shift).max() < 0.2 * np.abs(gaps).max():
-            return Cause(
-                "scale", f"a scale differs: the output is about {1 + slope:.5g} times the original's"
-            )
+            return Cause("scale", f"a scale differs: the output is about {1 + slope:.5g} times the original's")
     if pairs:
-        return Cause(
-            "weights", "every paired activation agrees, so the weights or arithmetic after them differ"
-        )
+        return Cause("weights", "every paired activation agrees, so the weights or arithmetic after them differ")
     return Cause("unknown", "no activation could be compared, so the fault may lie anywhere")

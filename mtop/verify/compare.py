@@ -38,9 +38,11 @@ class Flips:
     faults: int = 0
     first_rounding: Flip | None = None
     first_fault: Flip | None = None
+    unread: bool = False  # whether levels differ in elements that reach no output
 
     def add(self, later: "Flips") -> None:
         self.reached |= later.reached
+        self.unread |= later.unread
         self.rounding, self.faults = self.rounding + later.rounding, self.faults + later.faults
         self.first_rounding = self.first_rounding or later.first_rounding
         self.first_fault = self.first_fault or later.first_fault
@@ -81,23 +83,13 @@ class Tally:
             self.top1_changed += later.top1_changed or 0
 
 
-def channel_grid(pair: Pair) -> Array:
-    """Each element's channel in the first site's layout, from the site that tells more channels apart."""
-    if pair.b.channels > pair.a.channels:
-        return pair.like_a(pair.b.channel_grid()[None])[0, ...]
-    return pair.a.channel_grid()
-
-
 class Comparison:
-    def __init__(
-        self, a: Subject, b: Subject, pairs: Sequence[Pair], tolerances: Sequence[Tolerance]
-    ) -> None:
+    def __init__(self, a: Subject, b: Subject, pairs: Sequence[Pair], tolerances: Sequence[Tolerance]) -> None:
         self.a, self.b, self.pairs, self.tolerances = a, b, list(pairs), tolerances
         self.ends = [subject.network.outputs[: len(tolerances)] for subject in (a, b)]
         self._ours = a.program([*(pair.a.x for pair in pairs), *self.ends[0]])
         self._theirs = b.program([*(pair.b.x for pair in pairs), *self.ends[1]])
         self._forced = b.program([*(pair.b.x for pair in pairs), *self.ends[1]], [pair.b for pair in pairs])
-        self._rows = [channel_grid(pair) for pair in pairs]
         self._lock = threading.Lock()
 
     @functools.cached_property
@@ -143,7 +135,9 @@ class Comparison:
             allowed = functools.cache(lambda: self._allowed(stacks))
             for k, pair in enumerate(pairs):
                 found = _levels(pair, theirs[k])
-                where = np.unravel_index(np.flatnonzero(found != levels[k]), found.shape)
+                differ = found != levels[k]
+                where = np.unravel_index(np.flatnonzero(differ & pair.live), found.shape)
+                tally.flips[k].unread = np.count_nonzero(differ) > len(where[0])
                 if len(where[0]):
                     faulty = self._sort(
                         k, tally.flips[k], begin, where, ours[k], levels[k], found, allowed().get(pair.a)
@@ -160,8 +154,8 @@ class Comparison:
 
     def _coverage(self, k: int, levels: Array) -> Flips:
         pair = self.pairs[k]
-        reached = np.zeros((max(pair.a.channels, pair.b.channels), pair.a.steps + 1), bool)
-        reached.ravel()[levels.astype(np.intp) + self._rows[k] * reached.shape[1]] = True
+        reached = np.zeros((max(pair.a.chain.channels, pair.b.chain.channels), pair.a.steps + 1), bool)
+        reached.ravel()[levels.astype(np.intp) + pair.channel * reached.shape[1]] = True
         return Flips(reached)
 
     def _sort(
@@ -184,7 +178,7 @@ class Comparison:
         if allowed is not None:
             with np.errstate(invalid="ignore"):
                 faulty |= ~(np.abs(x - boundary) <= np.broadcast_to(allowed, inputs.shape)[where])
-        channels = np.broadcast_to(self._rows[k][where[1:]], x.shape)
+        channels = np.broadcast_to(self.pairs[k].channel[where[1:]], x.shape)
 
         def first(chosen: Array) -> Flip | None:
             n = int(chosen.argmax())
@@ -227,6 +221,4 @@ def top1_changes(ours: Array, theirs: Array) -> int | None:
         or not same_shape(ours, theirs)
     ):
         return None
-    return int(
-        (ours.reshape(len(ours), -1).argmax(axis=1) != theirs.reshape(len(ours), -1).argmax(axis=1)).sum()
-    )
+    return int((ours.reshape(len(ours), -1).argmax(axis=1) != theirs.reshape(len(ours), -1).argmax(axis=1)).sum())

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import os
 
 import numpy as np
 
@@ -27,9 +26,7 @@ def verify_goldens(model: ModelLike, inputs: ArraysLike, expected: ArraysLike, o
         Session(model, threads=options.threads, default_axis=options.default_axis),
         source_name(model),
     )
-    input_names, names = (
-        [info.name for info in infos] for infos in (session.get_inputs(), session.get_outputs())
-    )
+    input_names, names = ([info.name for info in infos] for infos in (session.get_inputs(), session.get_outputs()))
     samples = session.samples(read_arrays(inputs, input_names))
     goldens = [as_numbers(array, "the expected output") for array in read_arrays(expected, names, "output")]
     saved = files_name(expected) or "the expected outputs"
@@ -40,12 +37,8 @@ def verify_goldens(model: ModelLike, inputs: ArraysLike, expected: ArraysLike, o
             with about(saved):
                 golden = _by_sample(goldens[k], samples.count, found.shape[1:])
             if total is None:
-                whole = (
-                    "f" not in (golden.dtype.kind, found.dtype.kind) or golden.dtype.kind != found.dtype.kind
-                )
-                tolerances.append(
-                    Tolerance(whole, float(np.median(sizes(golden[:8]))), options.atol, options.rtol)
-                )
+                whole = "f" not in (golden.dtype.kind, found.dtype.kind) or golden.dtype.kind != found.dtype.kind
+                tolerances.append(Tolerance(whole, float(np.median(sizes(golden[:8]))), options.atol, options.rtol))
             wanted = np.asarray(golden[begin : begin + len(found)])
             bad, mismatch = tolerances[k].check(k, begin, wanted, found)
             tally.outputs.append(tally_output(wanted, found, mismatch))
@@ -70,9 +63,7 @@ def verify_goldens(model: ModelLike, inputs: ArraysLike, expected: ArraysLike, o
     if mismatch := next(filter(None, (output.mismatch for output in total.outputs)), None):
         why = cause.at_output(mismatch, frozenset(), [])
         if why.kind == "unknown":
-            why = why._replace(
-                text="saved outputs cannot show where it starts; verify against the original model"
-            )
+            why = why._replace(text="saved outputs cannot show where it starts; verify against the original model")
         stacks = samples.take(mismatch.sample, mismatch.sample + 1)
         failing_input = {key: stack[0, ...] for key, stack in zip(input_names, stacks, strict=True)}
         first = at_output(names[mismatch.output], None, mismatch, why)

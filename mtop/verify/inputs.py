@@ -8,8 +8,11 @@ import numpy as np
 import onnx_ir as ir
 
 from mtop.graph.datatypes import integer_range
+from mtop.graph.load import ModelLike, load, source_name
 from mtop.graph.values import dtype_of, is_numeric, static_shape
-from mtop.kernels.base import Array, MtopError
+from mtop.kernels.base import Array, MtopError, about
+from mtop.runtime.network import Network
+from mtop.verify.binding import bind, input_labels
 from mtop.verify.sites import Subject
 
 LARGEST_SAMPLE = 1 << 26  # elements in one generated input
@@ -54,6 +57,17 @@ class Generated:
         return [np.stack([self._draw(k, number) for number in numbers]) for k in range(len(self._inputs))]
 
 
+def one_sample(model: ModelLike, default_axis: int | None) -> list[Array]:
+    loaded, name = load(model, default_axis), source_name(model)
+    bind([loaded, loaded], [name, name], None)
+    network = Network(loaded, name)
+    with about(name):
+        stacks = Generated(Subject(network), network.inputs, input_labels(network, network, None), 1, 0, None).take(
+            0, 1
+        )
+    return [stack[0, ...] for stack in stacks]
+
+
 class _Input:
     def __init__(self, subject: Subject, value: ir.Value, other: ir.Value, label: str | None) -> None:
         self.shape = static_shape(value) or ()
@@ -66,7 +80,7 @@ class _Input:
         self.boundaries, self.rows = self._first_boundaries(subject, value)
         self.integers = _integers([self.dtype, dtype_of(other)], label, self.boundaries)
         self.description = (
-            f"integers from {self.integers[0]} to {self.integers[1]}"
+            f"{label or 'integers'} from {self.integers[0]} to {self.integers[1]}"
             if self.integers
             else "normal values"
             if self.boundaries is None
@@ -95,11 +109,7 @@ class _Input:
             return np.asarray(low + step * picks, self.dtype)
         if self.boundaries is None:
             spread = (1.0, 0.25, 1.0, 4.0)[number % 4]
-            plain = (
-                self._fractions(number, rng)
-                if number % 8 in (2, 3)
-                else spread * rng.standard_normal(self.shape)
-            )
+            plain = self._fractions(number, rng) if number % 8 in (2, 3) else spread * rng.standard_normal(self.shape)
             return np.asarray(plain, self.dtype)
         least, most = self.boundaries.min(axis=1)[self.rows], self.boundaries.max(axis=1)[self.rows]
         steps = self.boundaries.shape[1]
@@ -108,9 +118,7 @@ class _Input:
             (most - least) * max(0.02, 1 / steps),
             np.where(np.abs(most) > 1e-6, np.abs(most), 1),
         )
-        x = np.asarray(
-            least - margin + self._fractions(number, rng) * (most - least + 2 * margin), self.dtype
-        )
+        x = np.asarray(least - margin + self._fractions(number, rng) * (most - least + 2 * margin), self.dtype)
         if number % 4 != 2:
             return x
         at = self.boundaries[self.rows, rng.integers(steps, size=self.shape)].astype(self.dtype)
@@ -131,9 +139,7 @@ class _Input:
         return np.asarray(share * coarse + (1 - share) * noise)
 
 
-def _integers(
-    dtypes: Sequence[Any], label: str | None, boundaries: Array | None
-) -> tuple[int, int, int] | None:
+def _integers(dtypes: Sequence[Any], label: str | None, boundaries: Array | None) -> tuple[int, int, int] | None:
     """(least, greatest, step) if the input takes only integers."""
     whole = [dtype for dtype in dtypes if dtype.kind != "f"]
     limits = integer_range(label)

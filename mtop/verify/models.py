@@ -1,25 +1,25 @@
 """Verify one graph against another: bind, align, compare, probe, conclude."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-import onnx_ir as ir
 
 from mtop.graph.datatypes import integer_range
 from mtop.graph.load import ModelLike, load, source_name
-from mtop.graph.values import dtype_of, is_numeric, static_shape
-from mtop.kernels.base import Array, MtopError, about
+from mtop.graph.values import is_numeric
+from mtop.kernels.base import MtopError, about
 from mtop.ops.ranges import Range
 from mtop.runtime.files import ArraysLike
 from mtop.runtime.network import Network
 from mtop.verify.align import align
-from mtop.verify.binding import bind, for_inputs, input_labels
+from mtop.verify.binding import bind, fix_random_ops, for_inputs, input_labels
 from mtop.verify.compare import Comparison
 from mtop.verify.inputs import Generated, Source
 from mtop.verify.outputs import Tolerance, sizes, unequal
+from mtop.verify.pooling import match_pooling
 from mtop.verify.report import Report
-from mtop.verify.sites import Subject, match_pooling
+from mtop.verify.sites import Subject
 from mtop.verify.sweep import Findings, sweep
 from mtop.verify.verdict import conclude
 
@@ -40,22 +40,19 @@ class Options:
     progress: Progress
 
 
-def verify_models(
-    original: ModelLike, transformed: ModelLike, inputs: ArraysLike, options: Options
-) -> Report:
+def verify_models(original: ModelLike, transformed: ModelLike, inputs: ArraysLike, options: Options) -> Report:
     names = source_name(original, "original"), source_name(transformed, "transformed")
     models = [
-        load(model, options.default_axis, name)
-        for model, name in zip((original, transformed), names, strict=True)
+        load(model, options.default_axis, name) for model, name in zip((original, transformed), names, strict=True)
     ]
     given = bind(models, names, inputs)
-    a, b = (Subject(Network(model, name)) for model, name in zip(models, names, strict=True))
+    networks = list(map(Network, models, names))
+    random = list(map(fix_random_ops, networks))
+    a, b = map(Subject, networks)
     a, b = (Subject(one.network) if match_pooling(one, other) else one for one, other in ((a, b), (b, a)))
     labels = input_labels(a.network, b.network, given)
     for subject in (a, b):
-        subject.assume(
-            [Range(*limits[:2], 1.0, False) if (limits := integer_range(text)) else None for text in labels]
-        )
+        subject.assume([Range(*limits[:2], 1.0, False) if (limits := integer_range(text)) else None for text in labels])
 
     elements = max(1, sum(site.size for site in a.sites))
     count = options.samples or max(_FEWEST_SAMPLES, min(_SAMPLES, _SAMPLE_ELEMENTS // elements))
@@ -68,29 +65,21 @@ def verify_models(
     if given:
         pilot = [np.concatenate(parts) for parts in zip(pilot, given.take(0, pilot_count // 2), strict=True)]
     comparison = Comparison(a, b, align(a, b, pilot, agree), tolerances)
-    tally = comparison.run(
-        source, options.threads, lambda done: options.progress(names[1], done, source.count)
-    )
-    findings = (
-        sweep(comparison, generated, options.seed, options.threads)
-        if comparison.pairs
-        else Findings([], None)
-    )
+    tally = comparison.run(source, options.threads, lambda done: options.progress(names[1], done, source.count))
+    findings = sweep(comparison, generated, options.seed, options.threads) if comparison.pairs else Findings([], None)
 
     described = "as given" if given else f"generated with seed {options.seed}: {generated.description}"
     report = Report("", *names, source.count, described)
+    if any(random):
+        report.notes.append("random ops were given fixed values, the same in both graphs")
     conclude(report, comparison, tally, findings, own_data=given is not None)
     if report.first is not None and report.first.sample is not None:
         stacks = source.take(report.first.sample, report.first.sample + 1)
-        report.failing_input = {
-            name: stack[0, ...] for name, stack in zip(a.input_names, stacks, strict=True)
-        }
+        report.failing_input = {name: stack[0, ...] for name, stack in zip(a.input_names, stacks, strict=True)}
     return report
 
 
-def _tolerances(
-    a: Subject, b: Subject, source: Source, count: int, options: Options
-) -> tuple[list[Tolerance], bool]:
+def _tolerances(a: Subject, b: Subject, source: Source, count: int, options: Options) -> tuple[list[Tolerance], bool]:
     """Each output's tolerance, and whether the outputs vary and agree over the first few samples."""
     ends = list(zip(a.network.outputs, b.network.outputs, strict=False))
     for subject, values in zip((a, b), zip(*ends, strict=True), strict=True):

@@ -42,7 +42,7 @@ class Root:
             ends = np.array(bounds[:2])
             if chain.root_axis != bounds[2] % (rank(chain.root) or 1):
                 ends = np.array([[bounds[0].min()], [bounds[1].max()]])
-            ends += np.array([[-1], [1]]) * (0 if self.is_exact else _NOISE * span.size)
+            ends += np.array([[-1], [1]]) * (0 if self.is_exact else _NOISE * np.abs(ends).sum(axis=0))
         self.low, self.high = np.sort(np.clip(ends, -_FARTHEST, _FARTHEST) * self.signs, axis=0)
 
     def level_span(self) -> tuple[Array, Array]:
@@ -53,9 +53,7 @@ class Root:
     def random_levels(self, rng: np.random.Generator) -> Array:
         rows = self.site.channel_grid(chained=True)
         least, most = (end[rows].astype(np.float32) for end in self.level_span())
-        return np.asarray(
-            np.minimum(least + np.floor(rng.random(rows.shape, np.float32) * (most - least + 1)), most)
-        )
+        return np.asarray(np.minimum(least + np.floor(rng.random(rows.shape, np.float32) * (most - least + 1)), most))
 
 
 def count(points: Array, boundaries: Array) -> Array:
@@ -66,20 +64,17 @@ class Groups:
     """The elements of a pair, grouped by their channel in both sites, with a few picked from each group."""
 
     def __init__(self, pair: Pair) -> None:
-        ours, theirs = pair.a.channel_grid(True).ravel(), pair.like_a(pair.b.channel_grid(True)[None]).ravel()
+        ours, theirs = (rows.ravel() for rows in pair.rows)
         keys = ours * pair.b.chain.channels + theirs
         order = np.argsort(keys, kind="stable")
         starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
         lengths = np.diff(starts, append=len(keys))
         width = min(int(lengths.max()), max(_POSITIONS, 1024 // len(starts)))
-        spots = (
-            np.arange(width)
-            if width == lengths.max()
-            else np.random.default_rng(0).integers(1 << 62, size=width)
-        )
+        spots = np.arange(width) if width == lengths.max() else np.random.default_rng(0).integers(1 << 62, size=width)
         self.picks = order[starts[:, None] + spots % lengths[:, None]]
         self.a, self.b = ours[order[starts]], theirs[order[starts]]
-        self.channel = self.b if pair.b.chain.channels > pair.a.chain.channels else self.a
+        self.channel = pair.channel.ravel()[order[starts]]
+        self.live = np.logical_or.reduceat(pair.live.ravel()[order], starts)
 
     def take(self, stack: Array) -> Array:
         """From a stack in the first site's layout to (groups, picks)."""
@@ -125,9 +120,7 @@ def _spacing(seen: Array) -> float:
     return span.step * float(np.gcd.reduce(((seen - seen[:, :1]) / span.step).astype(np.int64), axis=None))
 
 
-def _beside(
-    edges: Array, seen: Array, spacing: float, low: Array, high: Array, dtype: np.typing.DTypeLike
-) -> Array:
+def _beside(edges: Array, seen: Array, spacing: float, low: Array, high: Array, dtype: np.typing.DTypeLike) -> Array:
     """The reachable values at and just below each edge, as (groups, 2 * edges)."""
     edges = np.clip(np.nan_to_num(edges, nan=_FARTHEST), low, high)
     if not spacing:
@@ -140,9 +133,7 @@ def _beside(
 
 
 @np.errstate(all="ignore")
-def probe(
-    pair: Pair, groups: Groups, roots: Sequence[Root], seen: Sequence[Array], allowed: Array | None
-) -> Probe:
+def probe(pair: Pair, groups: Groups, roots: Sequence[Root], seen: Sequence[Array], allowed: Array | None) -> Probe:
     """`seen` is both roots, and `allowed` the first site's rounding allowance, each as (groups, picks)."""
     (a, b), rows = roots, (groups.a, groups.b)
     finite = np.isfinite(seen[0] + seen[1]).all(axis=1)
@@ -152,7 +143,7 @@ def probe(
     real = np.promote_types(pair.a.x.dtype.numpy(), np.float16)  # type: ignore[union-attr]
     noise = 1e-9 if a.is_exact and b.is_exact else max(_NOISE, 8 * unit(real))
     varies = [np.ptp(values, axis=1) > 0 for values in (seen_a, seen_b)]
-    related = finite & (residual <= noise * size)[:, 0] & (varies[0] == varies[1])
+    related = groups.live & finite & (residual <= noise * size)[:, 0] & (varies[0] == varies[1])
     gain = np.where(gain == 0, 1.0, gain)
 
     # The reachable roots, in the first one's units. A root that never moved is probed only where it stood.
@@ -180,14 +171,10 @@ def probe(
         points = seen_a[:, :1] + spacing_a * np.rint((points - seen_a[:, :1]) / spacing_a)
         certain = np.ones_like(certain)
     spread = np.maximum(seen_a.std(axis=1, keepdims=True), 1e-300)
-    doubt = np.where(
-        certain, 0, 2 * residual * (1 + np.abs(points - seen_a.mean(axis=1, keepdims=True)) / spread)
-    )
+    doubt = np.where(certain, 0, 2 * residual * (1 + np.abs(points - seen_a.mean(axis=1, keepdims=True)) / spread))
 
     found, nominal = count(points_b, table_b) - pair.offset, count(points, ours)
-    beyond = ((found < count(points - doubt, late)) | (found > count(points + doubt, early))) & related[
-        :, None
-    ]
+    beyond = ((found < count(points - doubt, late)) | (found > count(points + doubt, early))) & related[:, None]
     ties = (found != nominal) & ~beyond & certain & related[:, None]
     wrong = np.zeros(ours.shape, bool)
     at = np.nonzero(beyond)
@@ -201,11 +188,9 @@ def probe(
         x = float(pair.a.chain.apply(root)[groups.a[group], 0])
         return Flip(None, int(groups.channel[group]), x, int(nominal[group, k]), int(found[group, k]))
 
-    both_stuck = (
-        stuck[0] & stuck[1] & (a.level_span()[0][groups.a] + pair.offset == b.level_span()[0][groups.b])
-    )
-    probed = (related & (varies[0] | stuck[0])) | both_stuck
-    other_sums = finite & ~related & ~both_stuck & (a.is_sum and b.is_sum)
+    both_stuck = stuck[0] & stuck[1] & (a.level_span()[0][groups.a] + pair.offset == b.level_span()[0][groups.b])
+    probed = (related & (varies[0] | stuck[0])) | both_stuck | ~groups.live
+    other_sums = finite & ~related & ~probed & (a.is_sum and b.is_sum)
     return Probe(groups, ours, theirs, gain, shift, probed, other_sums, wrong, first(beyond), first(ties))
 
 
@@ -217,8 +202,6 @@ def _widened(root: Root, groups: Groups, allowed: Array | None) -> tuple[Array, 
     margin = np.zeros(chain.channels)
     np.maximum.at(margin, groups.a, np.nan_to_num(allowed, posinf=0).max(axis=1))
     # The allowance was measured near the samples; far boundaries round in proportion to their own size.
-    own = (
-        unit(root.site.x.dtype.numpy()) * (1 + len(chain.arithmetic)) * np.nan_to_num(np.abs(table), posinf=0)
-    )  # type: ignore[union-attr]
+    own = unit(root.site.x.dtype.numpy()) * (1 + len(chain.arithmetic)) * np.nan_to_num(np.abs(table), posinf=0)  # type: ignore[union-attr]
     early, late = (chain.pull_back(table + side * (margin[:, None] + own)) for side in (-1, 1))
     return early.astype(np.float64)[groups.a], late.astype(np.float64)[groups.a]

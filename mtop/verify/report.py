@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from mtop.kernels.base import Array
+from mtop.kernels.base import Array, printable
 
 FORMAT_VERSION = 1
 VERDICTS = ("identical", "close", "rounding", "inconclusive", "different")  # from best to worst
@@ -73,8 +73,9 @@ class Report:
     unpaired: dict[str, list[str]] = field(default_factory=dict)
     outputs: list[Output] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    steps: list[Step] = field(default_factory=list)  # of a chain, up to the first that breaks
+    steps: list[Step] = field(default_factory=list)  # of a chain; those after the first that breaks are "not run"
     strict: bool = False
+    saved_input: str | None = None  # where the command line put `failing_input`
     failing_input: dict[str, Array] | None = field(default=None, repr=False)
 
     @property
@@ -108,6 +109,8 @@ class Report:
         if first := self.first:
             place = first.original if first.transformed is None else f"{first.original} ↔ {first.transformed}"
             rows += [("first at", f"{place}, {first.detail}"), ("cause", first.cause)]
+        if self.saved_input:
+            rows.append(("replay", f"-i {self.saved_input}"))
         if self.layers:
             probed = sum(layer.probed == 1 for layer in self.layers)
             reached = f"samples reached {self.coverage:.0%} of their levels"
@@ -137,11 +140,6 @@ class Report:
         from mtop.verify.page import render  # jinja2 is slow to import, and rarely needed
 
         return render(self)
-
-
-def printable(text: str) -> str:
-    """Names come from the model, and must not steer the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def _finite(data: Any) -> Any:

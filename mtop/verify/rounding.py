@@ -65,11 +65,7 @@ class Allowances:
             return None
         # Thresholds computed as lowest + k * scale carry the rounding error of the whole range.
         table = np.abs(site.stairs.thresholds)
-        reach = (
-            float(table[table < math.inf].max(initial=0))
-            if divides and quantizer.formula.form == "int"
-            else 0.0
-        )  # type: ignore[union-attr]
+        reach = float(table[table < math.inf].max(initial=0)) if divides and quantizer.formula.form == "int" else 0.0  # type: ignore[union-attr]
         floor = unit(dtype) * reach + float(np.finfo(dtype).tiny)
         return self._editor.op("Add", self._moved(site.x, unit(dtype)), floor)
 
@@ -89,12 +85,7 @@ class Allowances:
 
     def _error(self, node: ir.Node, u: float) -> ir.Value | None:
         editor, op, y = self._editor, standard_op(node), node.outputs[0]
-        if (
-            multithreshold.NATIVE.defines(node)
-            or quantizers.NATIVE.defines(node)
-            or subgraphs(node)
-            or not node.inputs
-        ):
+        if multithreshold.NATIVE.defines(node) or quantizers.NATIVE.defines(node) or subgraphs(node) or not node.inputs:
             return None
         x = operand(node, 0)
         if op in ("Add", "Sub"):
@@ -124,9 +115,7 @@ class Allowances:
         if op in SELECTIONS and op != "ReduceMin":
             return self._errors.get(x) and editor.copy(node, [self._errors[x], *node.inputs[1:]])
         if op == "Softmax":
-            return editor.op(
-                "Mul", y, editor.op("Add", editor.op("Mul", self._largest(self._moved(x, u)), 2), 8 * u)
-            )
+            return editor.op("Mul", y, editor.op("Add", editor.op("Mul", self._largest(self._moved(x, u)), 2), 8 * u))
         if op in _NORMALISERS:
             relative = editor.op("Div", self._largest(self._moved(x, 4 * u)), self._largest(self._size(x)))
             return editor.op("Mul", editor.op("Add", self._size(y), self._largest(self._size(y))), relative)
@@ -141,9 +130,7 @@ class Allowances:
         shape = static_shape(weights) or (4096,)
         terms = math.prod(shape[1:]) if "Conv" in node.op_type else max(shape[-2:])
         relative = u * (2 + math.sqrt(terms) / 2) if dtype_of(x) != np.float16 else u
-        unsigned = {
-            name: abs(node.attributes[name].value) for name in ("alpha", "beta") if name in node.attributes
-        }
+        unsigned = {name: abs(node.attributes[name].value) for name in ("alpha", "beta") if name in node.attributes}
         added = [] if bias is None else [self._moved(bias, relative)]
         own = editor.copy(node, [self._moved(x, relative), self._size(weights), *added], **unsigned)
         passed = self._errors.get(weights) and editor.copy(
@@ -154,17 +141,11 @@ class Allowances:
     def _by_perturbing(self, node: ir.Node, u: float) -> ir.Value:
         """For any other op: how far its result moves when its data moves up or down by its error."""
         editor, y = self._editor, node.outputs[0]
-        data = [
-            v
-            for v in node.inputs
-            if v is not None and v.const_value is None and v.dtype == node.inputs[0].dtype
-        ]  # type: ignore[union-attr]
+        data = [v for v in node.inputs if v is not None and v.const_value is None and v.dtype == node.inputs[0].dtype]  # type: ignore[union-attr]
         moves = {value: self._moved(value, 2 * u) for value in data}
         changes = []
         for direction in ("Add", "Sub"):
-            moved = editor.copy(
-                node, [editor.op(direction, v, moves[v]) if v in moves else v for v in node.inputs]
-            )
+            moved = editor.copy(node, [editor.op(direction, v, moves[v]) if v in moves else v for v in node.inputs])
             moved.shape = y.shape
             changes.append(editor.op("Abs", editor.op("Sub", moved, y)))
         return self._sum(editor.op("Max", *changes), editor.op("Mul", self._size(y), u))

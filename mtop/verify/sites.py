@@ -7,18 +7,14 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from mtop.graph import shapes
 from mtop.graph.edit import Editor
 from mtop.graph.values import (
     constant,
     dtype_of,
-    inverse,
     name_of,
     operand,
     origin,
-    permutation,
     reads,
-    sole_reader,
     standard_op,
     static_shape,
 )
@@ -29,20 +25,21 @@ from mtop.ops import multithreshold as threshold_op
 from mtop.ops import quantizers
 from mtop.ops.ranges import PRODUCTS, Range, Ranges
 from mtop.runtime.network import Network
+from mtop.runtime.part import Part
 from mtop.runtime.program import Program
 from mtop.transforms.chain import Chain
 from mtop.transforms.context import Declined
 from mtop.transforms.staircase import Staircase
+from mtop.verify.liveness import live_elements
 
 
 class Site:
-    def __init__(self, node: ir.Node, stairs: Staircase, shape: tuple[int, ...]) -> None:
+    def __init__(self, node: ir.Node, stairs: Staircase, shape: tuple[int, ...], live: Array) -> None:
         self.node, self.stairs, self.shape = node, stairs, shape
+        self.live = np.broadcast_to(live, shape)
         self.name, self.op = origin(node)
         self.size, (self.channels, self.steps) = math.prod(shape), stairs.thresholds.shape
-        self.parents: frozenset[Site | int] = (
-            frozenset()
-        )  # the nearest sites upstream, and inputs by position
+        self.parents: frozenset[Site | int] = frozenset()  # the nearest sites upstream, and inputs by position
         self.at_input = False  # whether it quantizes a graph input, with no sum in between
         self._prepared = Thresholds(stairs.thresholds)
 
@@ -56,16 +53,12 @@ class Site:
 
     @functools.cached_property
     def chain(self) -> Chain:
-        return Chain.before(
-            self.x, self.stairs.axis if self.channels > 1 else None, lambda value, moves: True
-        )
+        return Chain.before(self.x, self.stairs.axis if self.channels > 1 else None, lambda value, moves: True)
 
     def levels(self, stack: Array) -> Array:
         """The level of each element of a stack of inputs, as float32."""
         x = stack.astype(np.float32) if stack.dtype == np.float16 else stack
-        return multithreshold(x, self._prepared, axis=self.stairs.axis + 1, threads=1).astype(
-            np.float32, copy=False
-        )
+        return multithreshold(x, self._prepared, axis=self.stairs.axis + 1, threads=1).astype(np.float32, copy=False)
 
     def values(self, levels: Array) -> Array:
         """The op's output for a stack of levels."""
@@ -90,7 +83,8 @@ class Subject:
         self.ranges = Ranges()
         self.sites: list[Site] = []
         self.others: list[str] = []  # activations that are no step function of a known shape
-        needed = network.part(self.input_names, self.output_names).nodes
+        part = Part(network.model, network.inputs, network.outputs)
+        needed, self._live = part.nodes, live_elements(part)
         for node in (inner for outer in needed for inner in ir.traversal.RecursiveGraphIterator([outer])):  # type: ignore[arg-type]
             if (threshold_op.NATIVE.defines(node) or quantizers.NATIVE.defines(node)) and constant(
                 node.outputs[0]
@@ -119,13 +113,11 @@ class Subject:
         if stairs is None or shape is None or 0 in shape or stairs.thresholds.size == 0:
             self.others.append(origin(node)[0])
         else:
-            self.sites.append(Site(node, stairs, shape))
+            self.sites.append(Site(node, stairs, shape, self._live.get(node.outputs[0], np.array(True))))
 
     def _link(self, nodes: Sequence[ir.Node]) -> None:
         by_node = {site.node: site for site in self.sites}
-        sources: dict[ir.Value, frozenset[Site | int]] = {
-            v: frozenset([k]) for k, v in enumerate(self.network.inputs)
-        }
+        sources: dict[ir.Value, frozenset[Site | int]] = {v: frozenset([k]) for k, v in enumerate(self.network.inputs)}
         unsummed = set(self.network.inputs)
         for node in nodes:
             inputs = [value for value in reads(node) if value in sources]
@@ -142,70 +134,3 @@ class Subject:
         """Computes tensors from the graph's inputs, followed by the outputs of the `cut` sites."""
         inputs = [*self.input_names, *(name_of(site.y) for site in cut)]
         return Program(self.network, inputs, [name_of(value) for value in wanted])
-
-
-def pool_before(site: Site) -> ir.Node | None:
-    """The MaxPool that feeds a site through nothing but per-channel arithmetic."""
-    value = site.x
-    while (node := value.producer()) is not None and standard_op(node) != "MaxPool":
-        data = [v for v in node.inputs if v is not None and v.const_value is None]
-        if len(data) != 1 or standard_op(node) not in (
-            "Transpose",
-            "Add",
-            "Sub",
-            "Mul",
-            "Div",
-            "Relu",
-            "BatchNormalization",
-        ):
-            return None
-        value = data[0]
-    return node
-
-
-def pool_after(site: Site) -> tuple[list[ir.Node], list[int]] | None:
-    """The nodes from a site up to a MaxPool that could as well come before it, and their transposition."""
-    path, perm, value = [], list(range(len(site.shape))), site.y
-    if (np.diff(site.stairs.values) < 0).any():
-        return None
-    while node := sole_reader(value):
-        op, number = standard_op(node), constant(node.inputs[-1])
-        path.append(node)
-        if op == "MaxPool" and len(node.outputs) == 1 and static_shape(node.outputs[0]):
-            return (path, perm) if site.channels == 1 or site.stairs.axis in perm[:2] else None
-        if op == "Transpose":
-            perm = [perm[k] for k in permutation(node) or ()]
-        elif op not in ("Add", "Sub", "Mul", "Div") or number is None or number.ndim > len(perm):
-            return None
-        else:
-            lengths = (1,) * (len(perm) - number.ndim) + number.shape
-            if any(lengths[k] > 1 for k in perm[2:]) or (op in ("Mul", "Div") and not (number > 0).all()):
-                return None
-        value = node.outputs[0]
-    return None
-
-
-def match_pooling(subject: Subject, other: Subject) -> bool:
-    """Where the other graph pools before it quantizes and this one after, pool first here too.
-
-    Quantizers are monotone, so that keeps every value, and the two activations get the same size.
-    """
-
-    def sizes(pool: ir.Node) -> tuple[int, ...]:
-        return tuple(math.prod(static_shape(value) or ()) for value in (operand(pool, 0), pool.outputs[0]))
-
-    early = {sizes(pool) for site in other.sites if (pool := pool_before(site))}
-    early -= {sizes(pool) for site in subject.sites if (pool := pool_before(site))}
-    moved = False
-    for site in subject.sites:
-        found = pool_after(site)
-        if found and sizes(found[0][-1]) in early:
-            (*between, pool), perm = found
-            editor = subject.editor.at(site.node)
-            x = editor.transpose(editor.copy(pool, [editor.transpose(site.x, perm)]), inverse(perm))
-            site.node.replace_input_with(0, x)
-            site.y.shape, moved = x.shape, True
-            for node in between:
-                shapes.infer(node, editor.model.opset_imports)
-            editor.at(pool).replace(pool.outputs[0], operand(pool, 0), keep_name=True)
-    return moved

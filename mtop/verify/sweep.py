@@ -29,9 +29,7 @@ def sweep(comparison: Comparison, inputs: Source, seed: int, threads: int) -> Fi
     a, b, pairs = comparison.a, comparison.b, comparison.pairs
     roots = [(Root(a, pair.a), Root(b, pair.b)) for pair in pairs]
     groups = [Groups(pair) for pair in pairs]
-    bounded = {
-        k: value for k, pair in enumerate(pairs) if (value := comparison.allowances.of[pair.a]) is not None
-    }
+    bounded = {k: value for k, pair in enumerate(pairs) if (value := comparison.allowances.of[pair.a]) is not None}
     ends = [k for k in range(len(comparison.tolerances)) if _follows_pairs(comparison, k)]
     wanted = [*(root.value for root, _ in roots), *(a.network.outputs[k] for k in ends), *bounded.values()]
     ours = a.program(wanted, [pair.a for pair in pairs])
@@ -59,16 +57,11 @@ def sweep(comparison: Comparison, inputs: Source, seed: int, threads: int) -> Fi
                 groups[k].take(np.broadcast_to(bound, x[k].shape))
                 for k, bound in zip(bounded, x[first_bound:], strict=True)
             ),
-            *(
-                end[None]
-                for both in zip(x[len(pairs) : first_bound], y[len(pairs) :], strict=True)
-                for end in both
-            ),
+            *(end[None] for both in zip(x[len(pairs) : first_bound], y[len(pairs) :], strict=True) for end in both),
         ]
 
     columns = [
-        np.concatenate(parts, axis=1)
-        for parts in zip(*in_order(run, range(0, rounds, size), threads), strict=True)
+        np.concatenate(parts, axis=1) for parts in zip(*in_order(run, range(0, rounds, size), threads), strict=True)
     ]
     seen_a, seen_b, rest = (
         columns[: len(pairs)],
@@ -76,10 +69,7 @@ def sweep(comparison: Comparison, inputs: Source, seed: int, threads: int) -> Fi
         iter(columns[2 * len(pairs) :]),
     )
     allowed = dict(zip(bounded, rest, strict=False))
-    probes = [
-        probe(pair, groups[k], roots[k], (seen_a[k], seen_b[k]), allowed.get(k))
-        for k, pair in enumerate(pairs)
-    ]
+    probes = [probe(pair, groups[k], roots[k], (seen_a[k], seen_b[k]), allowed.get(k)) for k, pair in enumerate(pairs)]
     paired = {site for pair in pairs for site in (pair.a, pair.b)}
     for pair, found in zip(pairs, probes, strict=True):
         if not _all_paired([*pair.a.parents, *pair.b.parents], paired):
@@ -105,6 +95,4 @@ def _follows_pairs(comparison: Comparison, output: int) -> bool:
 
 def _check(output: int, tolerance: Tolerance, ours: Array, theirs: Array) -> Mismatch | None:
     typical = max(tolerance.typical, float(np.median(sizes(ours))))
-    return Tolerance(tolerance.exact, typical, tolerance.atol, tolerance.rtol).check(output, 0, ours, theirs)[
-        1
-    ]
+    return Tolerance(tolerance.exact, typical, tolerance.atol, tolerance.rtol).check(output, 0, ours, theirs)[1]

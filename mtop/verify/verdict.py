@@ -16,9 +16,7 @@ from mtop.verify.sweep import Findings
 _MOST_INPUT_TIES = 0.01  # the share of a user's own values that may land on a tie
 
 
-def conclude(
-    report: Report, comparison: Comparison, tally: Tally, findings: Findings, own_data: bool
-) -> None:
+def conclude(report: Report, comparison: Comparison, tally: Tally, findings: Findings, own_data: bool) -> None:
     """Fill in a report."""
     a, b, pairs, probes = comparison.a, comparison.b, comparison.pairs, findings.probes
     for pair, flips in zip(pairs, tally.flips, strict=True):
@@ -32,9 +30,7 @@ def conclude(
             tally.failing = max(tally.failing, tally.flipping)
     report.layers = [_layer(*parts, tally.samples) for parts in zip(pairs, tally.flips, probes, strict=True)]
     if pairs:
-        report.coverage = sum(int(f.reached.sum()) for f in tally.flips) / sum(
-            f.reached.size for f in tally.flips
-        )
+        report.coverage = sum(int(f.reached.sum()) for f in tally.flips) / sum(f.reached.size for f in tally.flips)
     paired = {site for pair in pairs for site in (pair.a, pair.b)}
     for side, subject in (("original", a), ("transformed", b)):
         report.unpaired[side] = [
@@ -61,12 +57,13 @@ def conclude(
                 )
     report.differing_samples = tally.flipping
     report.verdict = "rounding" if report.first else plain_verdict(tally.outputs)
+    if unread := [pair.b.name for pair, flips in zip(pairs, tally.flips, strict=True) if flips.unread]:
+        report.notes.append(
+            f"levels differ in {', '.join(unread)}, but only in channels that meet nothing but zero weights"
+        )
+        report.verdict = "close" if report.verdict == "identical" else report.verdict
     thorough = pairs and not any(report.unpaired.values()) and all(found.probed.all() for found in probes)
-    if (
-        not thorough
-        and not any(output.varies for output in tally.outputs)
-        and (tally.samples > 1 or not own_data)
-    ):
+    if not thorough and not any(output.varies for output in tally.outputs) and (tally.samples > 1 or not own_data):
         report.verdict = "inconclusive"
 
 
@@ -74,9 +71,7 @@ def plain_verdict(outputs: Sequence[OutputTally]) -> str:
     return "close" if any(output.differing for output in outputs) else "identical"
 
 
-def output_rows(
-    ours: Sequence[str], theirs: Sequence[str | None], tallies: Sequence[OutputTally]
-) -> list[Output]:
+def output_rows(ours: Sequence[str], theirs: Sequence[str | None], tallies: Sequence[OutputTally]) -> list[Output]:
     rows = zip(ours, theirs, tallies, strict=False)
     return [Output(a, b, t.differing, t.largest, t.mismatch is None) for a, b, t in rows]
 
@@ -119,15 +114,11 @@ def _first_fault(comparison: Comparison, tally: Tally, findings: Findings) -> Di
     return None
 
 
-def at_output(
-    ours: str, theirs: str | None, mismatch: Mismatch, why: cause.Cause, sampled: bool = True
-) -> Difference:
+def at_output(ours: str, theirs: str | None, mismatch: Mismatch, why: cause.Cause, sampled: bool = True) -> Difference:
     detail, k = f"sample {mismatch.sample}" if sampled else "under probing", mismatch.element
     if k is not None:
         detail += f", element {k}: {mismatch.ours.flat[k]:.7g} against {mismatch.theirs.flat[k]:.7g}"
-    return Difference(
-        f"output {ours}", theirs, detail, why.kind, why.text, sample=mismatch.sample if sampled else None
-    )
+    return Difference(f"output {ours}", theirs, detail, why.kind, why.text, sample=mismatch.sample if sampled else None)
 
 
 def _at_pair(pairs: Sequence[Pair], k: int, flip: Flip | None, why: cause.Cause, found: Probe) -> Difference:
@@ -138,9 +129,7 @@ def _at_pair(pairs: Sequence[Pair], k: int, flip: Flip | None, why: cause.Cause,
     candidates = found.groups.channel == channel
     group = int(np.argmax(candidates * (1 + found.wrong.any(axis=1))))
     boundaries = {"original": found.ours[group].tolist(), "transformed": found.theirs[group].tolist()}
-    first = Difference(
-        pairs[k].a.name, pairs[k].b.name, detail, why.kind, why.text, k, sample, channel, boundaries
-    )
+    first = Difference(pairs[k].a.name, pairs[k].b.name, detail, why.kind, why.text, k, sample, channel, boundaries)
     return first if why.pair is None else _blamed_on(why.pair, pairs, first)
 
 

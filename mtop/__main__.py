@@ -1,0 +1,3 @@
+from mtop.cli import main
+
+main(prog_name="mtop")

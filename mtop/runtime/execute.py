@@ -1,0 +1,128 @@
+"""`execute_onnx`: qonnx's signature and results, from a cache of sessions that is keyed by content."""
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+
+from mtop.graph.load import ModelLike, load, source_name, unwrap
+from mtop.graph.values import constant, dtype_of, is_numeric, static_shape, values_by_name
+from mtop.kernels.base import Array, MtopError, about
+from mtop.ops.simple import DEBUG_MARKER
+from mtop.runtime.session import Session
+
+_MOST_MODELS = 8
+
+
+class _Runner:
+    """Runs the nodes `span` of a model. Tensors in `given` that those nodes read come from the caller."""
+
+    def __init__(self, proto: onnx.ModelProto, span: slice, given: frozenset[str], default_axis: int | None) -> None:
+        self.proto = onnx.ModelProto()
+        self.proto.CopyFrom(proto)
+        self.key = span, given, default_axis
+        self.outputs = [info.name for info in proto.graph.output]
+        model = load(proto, default_axis)
+        self.values = {name: value for name, value in values_by_name(model).items() if value.graph is model.graph}
+        self.markers = {
+            name: str(node.outputs[0].name)
+            for node in model.graph
+            if DEBUG_MARKER.defines(node) and (name := DEBUG_MARKER.read(node)["export_debug_name"])
+        }
+        for name in given - {"", *self.values, *self.markers}:
+            inputs = ", ".join(repr(value.name) for value in model.graph.inputs)
+            raise MtopError(f"no tensor is called {name!r}; the inputs are {inputs}")
+        self.computed = [name for node in proto.graph.node[span] for name in node.output if name]
+        self.session = Session(self._piece(span, given), default_axis=default_axis)
+        self.inputs = [info.name for info in self.session.get_inputs()]
+        self.final = [name for name in self.outputs if name in self.computed]
+
+    def _piece(self, span: slice, given: frozenset[str]) -> onnx.ModelProto:
+        piece, whole = onnx.ModelProto(), self.proto.graph
+        piece.CopyFrom(self.proto)
+        graph, kept = piece.graph, whole.node[span]
+        needed = dict.fromkeys(name for node in kept for name in _names_read(node) if name in self.values)
+        weights = [t for t in whole.initializer if t.name in needed and t.name not in given]
+        fed = [name for name in needed if name not in {*self.computed, *(t.name for t in weights)}]
+        for field in ("node", "input", "output", "initializer"):
+            graph.ClearField(field)
+        graph.node.extend(kept)
+        graph.initializer.extend(weights)
+        for name in fed:
+            value = self.values[name]
+            if not is_numeric(value):
+                raise MtopError(f"the type of tensor {name!r} is not stated, so the run cannot start there")
+            shape = None if value.shape is None else [n if isinstance(n, int) else None for n in value.shape]
+            graph.input.append(onnx.helper.make_tensor_value_info(name, int(value.dtype or 0), shape))
+        final = [info for info in whole.output if info.name in self.computed]
+        graph.output.extend(final or [onnx.ValueInfoProto(name=self.computed[-1])])
+        return piece
+
+    def run(self, feeds: Mapping[str, Any], full: bool) -> dict[str, Any]:
+        names = self.computed if full else self.final
+        results = self.session.run(names, {name: feeds[name] for name in self.inputs if name in feeds})
+        context = dict(zip(names, results, strict=False))
+        if not full:
+            return {name: context[name] if name in context else self._unrun(name, feeds) for name in self.outputs}
+        context = {name: self._unrun(name, feeds) for name in self.values if name not in context} | context
+        return (
+            context | {name: context[source] for name, source in self.markers.items() if source in names} | {"": None}
+        )
+
+    def _unrun(self, name: str, feeds: Mapping[str, Any]) -> Array | None:
+        """A tensor that these nodes do not compute. As in qonnx, one that is not known either holds zeros."""
+        value = self.values[name]
+        data, shape = constant(value), static_shape(value)
+        if name in feeds or data is not None:
+            return feeds[name] if name in feeds else np.array(data)
+        return np.zeros(shape, dtype_of(value)) if shape is not None and is_numeric(value) else None
+
+
+def _names_read(node: onnx.NodeProto) -> list[str]:
+    bodies = [attribute.g for attribute in node.attribute if attribute.type == attribute.GRAPH]
+    return [*node.input, *(name for body in bodies for inner in body.node for name in _names_read(inner))]
+
+
+_runners: list[_Runner] = []  # the most recently used first
+_lock = threading.Lock()
+
+
+def execute_onnx(
+    model: ModelLike,
+    input_dict: Mapping[str, Any],
+    return_full_exec_context: bool = False,
+    start_node: onnx.NodeProto | None = None,
+    end_node: onnx.NodeProto | None = None,
+    *,
+    default_axis: int | None = None,
+) -> dict[str, Any]:
+    """Run a model, or its nodes from `start_node` to `end_node`, and return its outputs or every tensor by name.
+
+    Unlike in qonnx, an input that is misspelled or missing is an error, and samples may be stacked.
+    """
+    with about(source_name(model)):
+        proto = unwrap(model)
+        if not isinstance(input_dict, Mapping):
+            raise MtopError(f"input_dict must be a dict of arrays by name, not {type(input_dict).__name__}")
+        key = _span(proto.graph, start_node, end_node), frozenset(input_dict), default_axis
+        with _lock:
+            # Comparing the whole model is what catches a change in place.
+            runner = next((r for r in _runners if r.key == key and r.proto == proto), None)
+            runner = runner or _Runner(proto, *key)
+            _runners[:] = [runner, *(other for other in _runners if other is not runner)][:_MOST_MODELS]
+        return runner.run(input_dict, return_full_exec_context)
+
+
+def _span(graph: onnx.GraphProto, start: onnx.NodeProto | None, end: onnx.NodeProto | None) -> slice:
+    ends = [0, len(graph.node) - 1]
+    for k, node in enumerate((start, end)):
+        if node is not None:
+            found = [index for index, other in enumerate(graph.node) if other == node]
+            if not found:
+                raise MtopError(f"the {('start', 'end')[k]} node {getattr(node, 'name', node)!r} is not in the graph")
+            ends[k] = found[0]
+    if ends[1] < ends[0]:
+        raise MtopError("there is no node from the start node to the end node")
+    return slice(ends[0], ends[1] + 1)
