@@ -1,0 +1,82 @@
+"""Files as FINN's flow wrote them, from the folder that MTOP_MODELS names. See docs/architecture.md for its layout."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import mtop
+from mtop.runtime.network import Network
+from mtop.runtime.program import Program
+from tests.helpers import assert_same, assert_same_bits, ops
+
+FOLDER = Path(os.environ.get("MTOP_MODELS") or "unset")
+FILES = sorted(FOLDER.glob("*/*.onnx"))
+MALFORMED = {"conv1d_pool/2_streamlined": "MultiThreshold_1", "conv1d_pool/3_lowered": "MaxPoolNHWC_0"}
+pytestmark = pytest.mark.skipif(not os.environ.get("MTOP_MODELS"), reason="MTOP_MODELS is not set")
+
+
+def name(path):
+    return f"{path.parent.name}/{path.stem}"
+
+
+WELL_FORMED = [path for path in FILES if name(path) not in MALFORMED]
+
+
+def run(model, path):
+    session = mtop.Session(model)
+    (info,) = session.get_inputs()
+    x = np.load(path.parent / "inputs.npz")["0"].reshape(-1, *info.shape[1:])
+    return session.run(None, {info.name: x})[0], info.name, x
+
+
+@pytest.mark.parametrize("path", WELL_FORMED, ids=name)
+def test_expected_outputs(path):
+    found, input_name, x = run(path, path)
+    own = path.with_suffix(".expected.npz")
+    wanted = np.load(own if own.exists() else path.parent / "0_export.expected.npz")["0"]
+    assert found.shape == wanted.shape
+    # Float sums differ between processors, and in a million activations that flips a few levels.
+    allowed = 0.002 if path.parent.name.startswith("espcn") else 0
+    assert (np.abs(found - wanted) > 1e-5 * np.abs(wanted).max()).mean() <= allowed
+    network = Network.of(path)
+    assert_same_bits(found[:1], Program(network, [input_name], [network.outputs[0].name]).run({input_name: x[:1]})[0])
+
+
+@pytest.mark.parametrize("file", MALFORMED)
+def test_malformed_files_name_the_node(file):
+    with pytest.raises(mtop.MtopError, match=f"node '{MALFORMED[file]}'"):
+        mtop.Session(FOLDER / f"{file}.onnx")
+
+
+def test_finns_own_expected_output():
+    folder = FOLDER / "finn_build_dataflow"
+    report = mtop.verify(folder, inputs=folder / "input.npy", expected=folder / "expected_output.npy")
+    assert [step.verdict for step in report.steps] == ["identical"] * 5
+
+
+@pytest.mark.parametrize("path", [path for path in FILES if path.stem == "0_export"], ids=name)
+def test_exports_convert_with_identical_outputs(path):
+    result = mtop.transform(path)
+    onnx.checker.check_model(result)
+    assert not {"Quant", "BipolarQuant", "BatchNormalization"} & set(ops(result))
+    assert_same(run(result, path)[0], run(path, path)[0])
+    assert mtop.verify(path, result, samples=8).verdict == "identical"
+
+
+@pytest.mark.parametrize("path", [path for path in WELL_FORMED if path.stem != "0_export"], ids=name)
+def test_each_stage_against_its_export(path):
+    export = path.parent / "0_export.onnx"
+    report = mtop.verify(export, path, samples=8 if path.parent.name.startswith("espcn") else None)
+    if path.parent.name == "jettagging":
+        assert (report.verdict, report.first.kind) == ("different", "tie")
+    else:
+        assert report.ok, str(report)
+    assert all(layer.probed == 1 for layer in report.layers)
+    assert len(report.unpaired["original"]) == ops(onnx.load(export)).count("Trunc")
+
+
+def test_another_network_is_different():
+    assert mtop.verify(FOLDER / "tfc_w2a2/0_export.onnx", FOLDER / "tfc_w1a2/2_streamlined.onnx").verdict == "different"
