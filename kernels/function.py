@@ -10,7 +10,8 @@ import numpy as np
 import numpy.typing as npt
 
 from mtop.kernels.base import Array, DType, MtopError
-from mtop.kernels.launch import Launch, address_of, thread_count
+from mtop.kernels.launch import Launch, address_of
+from mtop.kernels.threads import thread_count
 from mtop.kernels.thresholds import (
     SearchLaunch,
     Thresholds,
@@ -68,15 +69,14 @@ def multithreshold(
         table = launch.table_from(table)
         if out is not None and np.may_share_memory(table, out):
             table = table.copy()
-        address = address_of(table)
     else:
-        table, address = prepared.laid_out(launch)
+        table = prepared.laid_out(launch)
     x_view, y_view = (x, y) if order is None else (x.transpose(order), y.transpose(order))
     flags = x_view.flags
     if plain and flags.c_contiguous and flags.aligned and y_view.flags.c_contiguous and x.dtype.isnative:
-        launch.run(address, x_view, y_view, inner, threads)
+        launch.run(table, x_view, y_view, inner, threads)
     else:
-        _run_buffered(launch, address, x_view, y_view, [source, result], inner, threads)
+        _run_buffered(launch, table, x_view, y_view, [source, result], inner, threads)
     return y
 
 
@@ -143,21 +143,22 @@ def _overlaps_askew(x: Array, y: Array) -> bool:
 
 
 def _run_buffered(
-    launch: Launch, table: int, x: Array, y: Array, dtypes: list[DType], inner: int, threads: int | None
+    launch: Launch, table: Array, x: Array, y: Array, dtypes: list[DType], inner: int, threads: int | None
 ) -> None:
     """Pass strided, unaligned or byte-swapped arrays through small buffers."""
     if _overlaps_askew(x, y):
         x = x.copy()
 
-    def part(begin: int, end: int) -> None:
+    def part(span: tuple[int, int]) -> None:
+        begin, address = span[0], address_of(table)
         flags: Any = ["external_loop", "buffered", "ranged", "delay_bufalloc"]
         uses: Any = [["readonly", "contig", "aligned"], ["writeonly", "contig", "aligned"]]
         with np.nditer([x, y], flags, uses, dtypes, order="C", buffersize=_BUFFER_ELEMENTS) as blocks:
-            blocks.iterrange = begin, end  # type: ignore[misc]
+            blocks.iterrange = span  # type: ignore[misc]
             for x_block, y_block in blocks:
                 # Kernels find the channel from an element's position, so give them the notional start.
                 x_start, y_start = (b.ctypes.data - begin * b.itemsize for b in (x_block, y_block))
-                launch.kernel.call(launch.params, table, x_start, y_start, inner, begin, begin + x_block.size)
+                launch.kernel.call(launch.params, address, x_start, y_start, inner, begin, begin + x_block.size)
                 begin += x_block.size
 
     launch.share(part, x.size, threads)

@@ -6,15 +6,14 @@ returns 0, or 1 if it met a value that the output type cannot hold.
 """
 
 import ctypes
-import functools
-import os
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
 
 import numpy as np
 
-from mtop.kernels.base import Array, MtopError
+from mtop.kernels.base import Array
 from mtop.kernels.cache import compile_function
+from mtop.kernels.threads import thread_count, together
 
 KernelBody = Callable[[int, int, int, int, int, int, int], int]
 _C_KERNEL = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 7)  # c_void_p converts fastest
@@ -61,55 +60,26 @@ class Launch:
         self.prepare.call(self.params, 0, address_of(raw), address_of(table), 0, 0, 0)
         return table
 
-    def run(self, table: int, x: Array, y: Array, inner: int, threads: int | None) -> None:
+    def run(self, table: Array, x: Array, y: Array, inner: int, threads: int | None) -> None:
         """Fill y from x. Both are C-ordered and aligned, and either the same memory or apart."""
         if y.size * self.cost < 2 * _THREAD_WORTHY_NS:
-            self.kernel.call(self.params, table, address_of(x), address_of(y), inner, 0, y.size)
+            self.kernel.call(self.params, address_of(table), address_of(x), address_of(y), inner, 0, y.size)
             return
-        part = functools.partial(self.kernel.call, self.params, table, address_of(x), address_of(y), inner)
+
+        def part(span: tuple[int, int]) -> None:  # the closure keeps the arrays alive for as long as it runs
+            self.kernel.call(self.params, address_of(table), address_of(x), address_of(y), inner, *span)
+
         self.share(part, y.size, threads)
 
-    def share(self, part: Callable[[int, int], object], size: int, threads: int | None) -> None:
-        """Call `part(begin, end)` over `size` elements, on as many threads as pay."""
+    def share(self, part: Callable[[tuple[int, int]], None], size: int, threads: int | None) -> None:
+        """Call `part((begin, end))` over `size` elements, on as many threads as pay."""
         parts = max(1, min(thread_count(threads), int(size * self.cost / _THREAD_WORTHY_NS)))
         step = -(-size // (parts * self.grain)) * self.grain
-        others = [_pool().submit(part, at, min(at + step, size)) for at in range(step, size, step)]
-        try:
-            part(0, min(step, size))
-        finally:
-            _outlast(others)
-        for other in others:
-            other.result()
+        together(part, [(at, min(at + step, size)) for at in range(0, size, step)])
 
 
-def _outlast(futures: Sequence[Future[object]]) -> None:
-    """Wait even through Ctrl-C: the workers hold bare addresses of the caller's arrays."""
-    try:
-        wait(futures)
-    except KeyboardInterrupt:
-        _outlast(futures)
-        raise
-
-
-def address_of(array: Array) -> int:
+def address_of(array: Any) -> int:
     try:
         return ctypes.addressof(ctypes.c_char.from_buffer(array))  # a third of the time of `.ctypes.data`
     except (TypeError, ValueError):  # read-only or empty
         return int(array.ctypes.data)
-
-
-def thread_count(threads: int | None) -> int:
-    """Check a `threads` argument. None means the cores that this process may use."""
-    if threads is None:
-        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if not isinstance(threads, int | np.integer) or threads < 1:
-        raise MtopError(f"threads must be a positive integer or None, not {threads!r}")
-    return int(threads)
-
-
-@functools.cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(os.cpu_count(), "mtop")
-
-
-os.register_at_fork(after_in_child=_pool.cache_clear)

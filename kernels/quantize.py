@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mtop.kernels.base import Array, DType
-from mtop.kernels.launch import Kernel, KernelBody, Launch, address_of
+from mtop.kernels.launch import Kernel, KernelBody, Launch
 from mtop.kernels.pointers import helper, pointer, reinterpret
 
 ROUNDING_MODES = ("HALF_EVEN", "CEIL", "FLOOR", "UP", "DOWN", "HALF_UP", "HALF_DOWN")
@@ -148,5 +148,5 @@ def quantize(formula: Formula, x: Array, operands: Array) -> Array:
     """Apply a formula to a (C, N) array, with operands of shape (P, C) and the same dtype."""
     x, operands = np.ascontiguousarray(x), np.ascontiguousarray(operands)
     y = np.empty_like(x)
-    quantize_launch(formula, x.dtype, operands.shape[1], False).run(address_of(operands), x, y, x.shape[1], 1)
+    quantize_launch(formula, x.dtype, operands.shape[1], False).run(operands, x, y, x.shape[1], 1)
     return y

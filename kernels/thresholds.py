@@ -8,7 +8,7 @@ import numpy.typing as npt
 
 from mtop.kernels.base import Array, DType, MtopError
 from mtop.kernels.convert import compare_dtype
-from mtop.kernels.launch import Kernel, Launch, address_of
+from mtop.kernels.launch import Kernel, Launch
 from mtop.kernels.search import Variant
 from mtop.kernels.tables import count_directly, lay_out
 from mtop.kernels.vectors import VECTOR_BYTES, lane_count
@@ -50,7 +50,7 @@ class Thresholds:
     def __init__(self, table: npt.ArrayLike) -> None:
         self.table = as_table(table).copy()
         self.table.flags.writeable = False
-        self._layouts: dict[object, tuple[Array, int]] = {}
+        self._layouts: dict[object, Array] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Thresholds, (self.table,)
@@ -58,15 +58,14 @@ class Thresholds:
     def __repr__(self) -> str:
         return f"Thresholds(channels={self.table.shape[0]}, steps={self.table.shape[1]})"
 
-    def laid_out(self, launch: "SearchLaunch") -> tuple[Array, int]:
-        """The table as this launch reads it, and its address."""
-        layout = self._layouts.get(launch.layout)
-        if layout is None:
+    def laid_out(self, launch: "SearchLaunch") -> Array:
+        """The table as this launch reads it."""
+        table = self._layouts.get(launch.layout)
+        if table is None:
             if len(self._layouts) >= _MOST_LAYOUTS:
                 self._layouts.clear()
-            table = launch.table_from(self.table)
-            layout = self._layouts[launch.layout] = table, address_of(table)
-        return layout
+            table = self._layouts[launch.layout] = launch.table_from(self.table)
+        return table
 
 
 def choose_walk(channels: int, depth: int, outer: int | None, inner: int | None, lanes: int) -> str:

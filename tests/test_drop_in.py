@@ -32,11 +32,12 @@ def assert_same_results(*arguments, **options):
 @pytest.mark.parametrize("form", ["export", "streamlined"])
 def test_outputs_full_context_and_start_and_end_nodes(form):
     model = wrapped(form)
-    start, end = model.graph.node[3], model.graph.node[7]
+    start, end = model.graph.node[-9], model.graph.node[-4]
     assert len(assert_same_results(model, {"x": X})) == 1
     context = assert_same_results(model, {"x": X}, True)
     assert_same_results(model, {"x": X}, True, end_node=end)
-    inner = {start.input[0]: context[start.input[0]]}
+    earlier = list(model.graph.node)[:-9]
+    inner = {name: context[name] * F(2) for node in earlier for name in node.output}
     assert_same_results(model, inner, True, start, end)
     assert_same_results(model, inner, start_node=start)
     table = model.graph.node[0].input[1]

@@ -57,7 +57,7 @@ def test_a_forked_child_uses_and_drops_its_parents_session():
     if os.fork() == 0:
         right = all((session.run(None, {"x": x[:n]})[0] == wanted[:n]).all() for n in (1, 900))
         del session
-        sys.exit(not right)
+        os._exit(not right)  # as multiprocessing does; onnxruntime 1.32 itself hangs in a normal exit here
     assert os.wait()[1] == 0
     """,
         timeout=120,
@@ -88,6 +88,19 @@ def test_exit_while_a_daemon_thread_works(work):
         timeout=120,
     )
     assert result.stderr == ""
+
+
+def test_a_thread_that_outlives_the_main_one():
+    result = python(
+        SET_UP
+        + """
+    def later():
+        threading.main_thread().join()
+        print((session.run(None, {"x": x})[0] == wanted).all(), mtop.multithreshold(np.tile(x, 9), [-99], threads=2).all())
+    threading.Thread(target=later).start()
+    """
+    )
+    assert result.stdout == "True True\n"
 
 
 def test_ctrl_c_at_any_moment_leaves_things_working():
@@ -156,8 +169,12 @@ def test_beside_the_other_ops_of_onnxruntime_extensions(first):
         mtop.register(options)
         session = onnxruntime.InferenceSession(mtop.prepare(model).SerializeToString(), options)
         assert session.run(None, {{"x": np.float32([[0, 5]])}})[0].tolist() == [[3, 6]]
-        upper = extensions.PyOrtFunction.from_customop("StringUpper")
-        assert upper(np.array(["a"])).tolist() == ["A"]
+        upper = graph("(string[1] x) => (string[1] y) {{ y = ai.onnx.contrib.StringUpper(x) }}")
+        upper.opset_import.add(domain="ai.onnx.contrib", version=1)
+        options = onnxruntime.SessionOptions()
+        options.register_custom_ops_library(extensions.get_library_path())
+        session = onnxruntime.InferenceSession(upper.SerializeToString(), options)
+        assert session.run(None, {{"x": np.array(["a"])}})[0].tolist() == ["A"]
     """)
 
 

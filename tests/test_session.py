@@ -37,7 +37,7 @@ def test_inputs_outputs_and_inner_tensors():
         (None, {}, "no value was given for the input 'x'"),
         (None, [np.zeros((1, 3), F)], "must be a dict"),
         (["why"], {"x": np.zeros((1, 3), F)}, "no tensor is called 'why'"),
-        ("y", {"x": np.zeros((1, 3), F)}, "must be a list"),
+        ("inner", {"x": np.zeros((1, 3), F)}, "must be a list"),
     ],
 )
 def test_wrong_names(names, feeds, message):

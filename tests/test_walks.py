@@ -88,12 +88,12 @@ def test_windows(channels, at_end):
     views = [np.lib.stride_tricks.sliding_window_view(image, (2, 3), (1, 2))[:, :, ::2] for image in (padded, x)]
     wanted = views[0].transpose(0, 1, 2, 4, 5, 3)
     y = guarded(np.zeros_like(wanted, order="C"), at_end)
-    patches_launch(Window((2, 3), (1, 2), pads=(1, 2, 0, 1)), 5, 6, channels, np.array(7, np.uint8)).run(0, x, y, 1, 1)
+    patches_launch(Window((2, 3), (1, 2), pads=(1, 2, 0, 1)), 5, 6, channels, np.array(7, np.uint8)).run(x, x, y, 1, 1)
     assert_same(y, wanted)
     table = guarded(rng.integers(-9, 9, (7, channels)).astype(np.float32), at_end)
     wanted = table[0] + np.einsum("nhwcij,ijc->nhwc", views[1], table[1:].reshape(2, 3, -1))
     y = guarded(np.zeros_like(wanted, order="C"), at_end)
-    depthwise_launch(Window((2, 3), (1, 2)), 5, 6, channels).run(table.ctypes.data, x, y, 1, 1)
+    depthwise_launch(Window((2, 3), (1, 2)), 5, 6, channels).run(table, x, y, 1, 1)
     assert_same(y, wanted)
 
 

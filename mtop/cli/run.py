@@ -28,10 +28,8 @@ def run(
     session = Session(model, threads=threads, default_axis=default_axis)
     input_names = [info.name for info in session.get_inputs()]
     names = list(dict.fromkeys([*(info.name for info in session.get_outputs()), *tensors]))
-    session.check_names(names)
     arrays = read_arrays(inputs, input_names) if inputs else _generated(model, default_axis)
-    with about(files_name(inputs) or model):
-        samples = session.samples(arrays, names)
+    samples = session.samples(arrays, names, files_name(inputs))
     accuracy = _Accuracy(labels) if labels else None
     first: list[Array] = []
     with contextlib.ExitStack() as stack:

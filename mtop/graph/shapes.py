@@ -5,7 +5,7 @@ import functools
 import onnx
 import onnx_ir as ir
 
-from mtop.graph.values import constant, dims, operand, subgraphs
+from mtop.graph.values import constant, dims, operand, rank, standard_op, static_shape, subgraphs
 from mtop.kernels.base import MtopError
 
 _LARGEST_SHAPE_OPERAND = 256  # elements; larger constants do not steer shapes
@@ -32,10 +32,16 @@ def infer(node: ir.Node, opsets: dict[str, int]) -> None:
         return
     for output, (kind, shape) in zip(node.outputs, _ask_onnx(node, opset, inputs), strict=True):
         output.type, output.shape = kind or output.type, shape
-    if node.op_type == "Reshape" and node.outputs[0].shape is None:
-        length = dims(operand(node, 1))
-        if length is not None and len(length) == 1 and (length[0] or _LARGEST_SHAPE_OPERAND) < _LARGEST_SHAPE_OPERAND:
-            node.outputs[0].shape = ir.Shape([None] * (length[0] or 0))
+    if node.outputs and node.outputs[0].shape is None and (size := _rank_despite_unknown_lengths(node)) is not None:
+        node.outputs[0].shape = ir.Shape([None] * size)
+
+
+def _rank_despite_unknown_lengths(node: ir.Node) -> int | None:
+    """What ONNX's inference gives up on when an operand arrives at run time."""
+    if standard_op(node) == "Reshape":
+        length = static_shape(operand(node, 1))
+        return length[0] if length and length[0] <= _LARGEST_SHAPE_OPERAND else None
+    return rank(operand(node, 0)) if standard_op(node) in ("Pad", "Resize", "Slice", "Tile", "Upsample") else None
 
 
 def _ask_onnx(

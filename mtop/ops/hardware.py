@@ -122,8 +122,10 @@ def _padding(editor: Editor, node: ir.Node, a: Attributes) -> ir.Value:
 
 def _label_select(editor: Editor, node: ir.Node, a: Attributes) -> ir.Value:
     x, declared = operand(node, 0), node.outputs[0]
-    inputs, attributes = ([x], {"k": a["K"]}) if editor.opset < 10 else ([x, np.array([a["K"]])], {})
-    labels = editor.node("TopK", inputs, attributes, outputs=2).outputs[1]
+    if editor.opset < 10:
+        labels = editor.node("TopK", [x], {"k": a["K"]}, outputs=2).outputs[1]
+    else:
+        labels = editor.node("TopK", [x, np.array([a["K"]], np.int64)], outputs=2).outputs[1]
     return editor.cast(labels, dtype_of(declared)) if is_numeric(declared) else labels
 
 

@@ -53,7 +53,8 @@ def _expand(editor: Editor, node: ir.Node, attributes: Attributes) -> ir.Value:
 
 
 def _planner(attributes: Attributes, result: DType) -> Callable[[Sequence[Tensor]], Plan | None]:
-    rule, prepared = _rule(attributes), []
+    rule = _rule(attributes)
+    prepared: list[Thresholds] = []  # one for all of this node's plans
 
     def plan(inputs: Sequence[Tensor]) -> Plan | None:
         x, table = inputs
@@ -76,7 +77,7 @@ def _planner(attributes: Attributes, result: DType) -> Callable[[Sequence[Tensor
             accepts[axis.number] = table_shape[0]
         if table.data is not None and not prepared:
             prepared.append(Thresholds(table.data))
-        laid_out = prepared[0].laid_out(launch)[0] if prepared else None
+        laid_out = prepared[0].laid_out(launch) if prepared else None
         return Plan(launch, tuple(accepts), (None,) * len(x.shape), axis.number, laid_out)
 
     return plan

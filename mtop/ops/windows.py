@@ -79,7 +79,7 @@ def _depthwise_planner(attributes: Attributes, result: DType) -> Callable[[Seque
         image: Any = x.shape[1:]
         if None in image or None in table.shape:
             return None
-        expected = (np.uint8, np.float32, (1 + window.kernel[0] * window.kernel[1], image[2]))
+        expected: Any = (np.uint8, np.float32, (1 + window.kernel[0] * window.kernel[1], image[2]))
         if (x.dtype, table.dtype, table.shape) != expected or any(window.pads):
             raise MtopError("a depthwise sum takes unpadded uint8 images, and a float32 row per tap and for the bias")
         return Plan(depthwise_launch(window, *image), (None, *image), (None, *places[1:], image[2]), 0, table.data)

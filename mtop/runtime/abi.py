@@ -8,6 +8,7 @@ API_VERSION = 17
 ORT_INVALID_ARGUMENT = 2
 UNDEFINED_TYPE, VARIADIC, DEFAULT_MEMORY = 0, 2, 0
 MAX_RANK = 64
+INTERRUPTED = "Ctrl-C"  # the status message for a KeyboardInterrupt in a callback; it fits one word
 ANY = -1  # a length in a shape
 
 

@@ -6,8 +6,8 @@ import re
 import threading
 import time
 import weakref
-from collections.abc import Mapping
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import onnx
 import onnxruntime
@@ -15,41 +15,48 @@ from google.protobuf.message import EncodeError
 
 from mtop.kernels.base import Array, MtopError
 from mtop.kernels.cache import immortal
-from mtop.runtime import nodes
+from mtop.runtime.abi import INTERRUPTED
 from mtop.runtime.register import add_ops
 
 _FATAL_ONLY = 4  # errors reach the user as exceptions, and need no log line too
-_running: list[None] = []
-_exiting: list[None] = []
+_inside: dict[int, None] = {}  # the threads that are in onnxruntime
+_exiting: list[int] = []  # the thread that ends the process, once it does
 _pooled: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
 class Engine:
     def __init__(self, model: onnx.ModelProto, threads: int = 1, pack_weights: bool = False) -> None:
-        self._pack_weights = pack_weights
-        self._output_names = [output.name for output in model.graph.output]
+        self._output_names, self._pack_weights = [output.name for output in model.graph.output], pack_weights
         try:
             data = model.SerializeToString()
         except (ValueError, EncodeError) as error:
             raise MtopError("the model is larger than the 2 GiB that protobuf can pass to onnxruntime") from error
-        self._session = _open(data, threads, pack_weights)
+        self._session = _in_onnxruntime(_open, data, threads, pack_weights)
         self.input_names = [info.name for info in self._session.get_inputs()]
         self._data = data if threads > 1 else b""
         if threads > 1:
             _pooled.add(self)
 
     def run(self, feeds: Mapping[str, Array]) -> list[Array]:
-        _running.append(None)
-        try:
-            if _exiting and threading.current_thread() is not threading.main_thread():
-                _stop_for_good()
-            if self._session is None:
-                self._session = _open(self._data, 1, self._pack_weights)
-            return self._session.run(self._output_names, feeds)  # type: ignore[no-any-return]
-        except Exception as error:
-            _raise_as_ours(error)
-        finally:
-            del _running[-1:]
+        if self._session is None:
+            self._session = _in_onnxruntime(_open, self._data, 1, self._pack_weights)
+        return _in_onnxruntime(self._session.run, self._output_names, feeds)  # type: ignore[no-any-return]
+
+
+def _in_onnxruntime(function: Callable[..., Any], *arguments: Any) -> Any:
+    thread = threading.get_ident()
+    try:
+        _inside[thread] = None
+        if _exiting and thread not in _exiting:  # a daemon thread, which is about to be stopped anyway
+            del _inside[thread]
+            threading.Event().wait()
+        return function(*arguments)
+    except MtopError:
+        raise
+    except Exception as error:
+        raise _as_ours(str(error).strip()) from None
+    finally:
+        _inside.pop(thread, None)
 
 
 def _open(data: bytes, threads: int, pack_weights: bool) -> Any:
@@ -57,46 +64,30 @@ def _open(data: bytes, threads: int, pack_weights: bool) -> Any:
     options.intra_op_num_threads = threads
     options.log_severity_level = _FATAL_ONLY
     add_ops(options, pack_weights)
-    try:
-        return onnxruntime.InferenceSession(data, options, ["CPUExecutionProvider"], enable_fallback=0)
-    except Exception as error:
-        _raise_as_ours(error)
+    return onnxruntime.InferenceSession(data, options, ["CPUExecutionProvider"], enable_fallback=0)
 
 
-def _raise_as_ours(error: Exception) -> NoReturn:
-    if interrupt := nodes.interruption.__dict__.pop("error", None):
-        raise interrupt from None
-    if isinstance(error, MtopError):
-        raise error
-    text = str(error).strip()
+def _as_ours(text: str) -> BaseException:
+    if text.endswith(INTERRUPTED):
+        return KeyboardInterrupt()
     if ours := re.search(r"node ['\"].*?['\"] \(\w+\): .*", text, re.DOTALL):
-        raise MtopError(ours[0]) from None
+        return MtopError(ours[0])
     text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", text)
-    text = re.sub(
-        r"Non-zero status code returned while running (\w+) node\. Name:('.*?') Status Message:",
-        r"node \2 (\1):",
-        text,
-    )
-    raise MtopError(f"onnxruntime: {text}") from error
-
-
-def _stop_for_good() -> NoReturn:
-    del _running[-1:]
-    while True:
-        time.sleep(60)
+    failed_node = r"Non-zero status code returned while running (\w+) node\. Name:('.*?') Status Message:"
+    return MtopError("onnxruntime: " + re.sub(failed_node, r"node \2 (\1):", text))
 
 
 @atexit.register
 def _let_runs_finish() -> None:
     """A daemon thread that returns from onnxruntime into a finalising interpreter aborts the process."""
-    _exiting.append(None)
-    while _running:
+    _exiting.append(threading.get_ident())
+    while any(thread in _inside for thread in (other.ident for other in threading.enumerate() if other.daemon)):
         time.sleep(0.001)
 
 
 def _forget_threads() -> None:
     """A forked child has none of the pools' threads, so it can neither use those sessions nor free them."""
-    _running.clear()
+    _inside.clear()
     for engine in _pooled:
         immortal(engine._session)
         engine._session = None

@@ -11,11 +11,12 @@ import numpy as np
 
 from mtop.kernels.launch import TABLE_ALIGNMENT
 from mtop.kernels.pointers import call, helper, pointer, record_at, stack
-from mtop.runtime.abi import ANY, FORM, JOB, MAX_RANK, NODE, OP, ORT_INVALID_ARGUMENT, PLAN, REQUEST, Api
+from mtop.runtime.abi import ANY, FORM, INTERRUPTED, JOB, MAX_RANK, NODE, OP, ORT_INVALID_ARGUMENT, PLAN, REQUEST, Api
 
 _op, _form, _node, _plan, _job, _request = map(record_at, (OP, FORM, NODE, PLAN, JOB, REQUEST))
 _word_space, _form_space, _job_space, _request_space = map(stack, (8, FORM.itemsize, JOB.itemsize, REQUEST.itemsize))
 _MOST_TASKS = 64
+_INTERRUPTED = int.from_bytes(INTERRUPTED.encode(), "little")
 
 
 def constant(value: int) -> Callable[..., int]:
@@ -50,7 +51,7 @@ def _ask_python(python: int, api: int, op: int, info: int, node: int, x: int, se
     call(python, (address,))
     if request.status == 0 and request.done == 0:
         message = _word_space()
-        pointer(message, np.int64)[0] = 0x432D6C727443  # "Ctrl-C"
+        pointer(message, np.int64)[0] = _INTERRUPTED
         return _fail(api, message), 0
     return request.status, request.node
 

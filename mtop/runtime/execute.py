@@ -41,6 +41,8 @@ class _Runner:
 
     def _piece(self, span: slice, given: frozenset[str]) -> onnx.ModelProto:
         piece, whole = onnx.ModelProto(), self.proto.graph
+        if not self.computed:
+            return self.proto
         piece.CopyFrom(self.proto)
         graph, kept = piece.graph, whole.node[span]
         needed = dict.fromkeys(name for node in kept for name in _names_read(node) if name in self.values)
@@ -63,7 +65,7 @@ class _Runner:
     def run(self, feeds: Mapping[str, Any], full: bool) -> dict[str, Any]:
         names = self.computed if full else self.final
         results = self.session.run(names, {name: feeds[name] for name in self.inputs if name in feeds})
-        context = dict(zip(names, results, strict=False))
+        context: dict[str, Any] = dict(zip(names, results, strict=False))
         if not full:
             return {name: context[name] if name in context else self._unrun(name, feeds) for name in self.outputs}
         context = {name: self._unrun(name, feeds) for name in self.values if name not in context} | context
@@ -116,6 +118,8 @@ def execute_onnx(
 
 
 def _span(graph: onnx.GraphProto, start: onnx.NodeProto | None, end: onnx.NodeProto | None) -> slice:
+    if start is None and end is None:
+        return slice(None)
     ends = [0, len(graph.node) - 1]
     for k, node in enumerate((start, end)):
         if node is not None:

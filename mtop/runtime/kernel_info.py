@@ -21,7 +21,7 @@ def call(api: int, slot: Api, *arguments: Any) -> int:
 
 
 def view(address: int, dtype: DType, count: int = 1) -> Array:
-    return np.frombuffer((ctypes.c_char * (count * dtype.itemsize)).from_address(address), dtype)
+    return np.frombuffer(memoryview((ctypes.c_char * (count * dtype.itemsize)).from_address(address)), dtype)
 
 
 def dtype_for(element_type: int) -> DType:

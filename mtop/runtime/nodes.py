@@ -22,7 +22,6 @@ _TASK_WORTHY_NS = 5_000  # a share of work that repays handing it to onnxruntime
 # By address. Immortal, because a daemon thread may still be running a session at shutdown.
 OPS: dict[int, tuple[Native, DType, Any]] = immortal({})
 _nodes: dict[int, "_Node"] = immortal({})
-interruption = threading.local()  # holds a KeyboardInterrupt that could not pass through onnxruntime
 
 
 def record(layout: DType, **fields: Any) -> Array:
@@ -123,9 +122,9 @@ def _answer(address: int) -> None:
             _nodes[node.record.ctypes.data] = node
             request["node"] = node.record.ctypes.data
         request["done"] = 1
-    except BaseException as error:  # an exception cannot cross into C
-        if not isinstance(error, Exception):
-            interruption.error = error
+    except KeyboardInterrupt:
+        pass  # the entry point reports a request that is left unanswered
+    except Exception as error:  # it cannot cross into C
         message = str(error) if isinstance(error, MtopError) else repr(error)
         request["status"] = call(api, Api.CreateStatus, ORT_INVALID_ARGUMENT, message.encode(errors="replace"))
 

@@ -4,12 +4,9 @@ The bits never depend on the thread count or on how samples are grouped: a float
 one sample at a time, on one thread, with unpacked weights.
 """
 
-import collections
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -19,9 +16,6 @@ from mtop.kernels.base import Array, MtopError, about
 from mtop.runtime import batching
 from mtop.runtime.engine import Engine
 from mtop.runtime.network import Network
-
-T = TypeVar("T")
-U = TypeVar("U")
 
 _CHUNK_ELEMENTS = 1 << 18  # in the largest tensor of a chunk of samples, so that it stays in cache
 _MOST_CHUNK_SAMPLES = 2048
@@ -134,21 +128,3 @@ class Program:
             return [y[:, None] for y in self.engine("wide", 1).run(feeds)]
         engine = self.engine("loop", 1)
         return engine.run(dict(zip(engine.input_names, (np.array(count, np.int64), *stacks), strict=True)))
-
-
-def in_order(function: Callable[[T], U], items: Iterable[T], threads: int) -> Iterator[U]:
-    """`map` on several threads, with only a few results waiting at any time."""
-    if threads == 1:
-        yield from map(function, items)
-        return
-    waiting: collections.deque[Future[U]] = collections.deque()
-    pool = ThreadPoolExecutor(threads, "mtop")
-    try:
-        for item in items:
-            waiting.append(pool.submit(function, item))
-            if len(waiting) > 2 * threads:
-                yield waiting.popleft().result()
-        while waiting:
-            yield waiting.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)

@@ -55,10 +55,10 @@ def by_name(inputs: Sequence[ir.Value], feeds: Mapping[str, Any]) -> list[Any]:
 class Samples:
     """Arrays seen as (samples, *one call's shape). They may be memory maps, and are converted a chunk at a time."""
 
-    def __init__(self, inputs: Sequence[ir.Value], arrays: Sequence[Any]) -> None:
-        self.inputs, self.stacks = list(inputs), []
+    def __init__(self, inputs: Sequence[ir.Value], arrays: Sequence[Any], source: str) -> None:
+        self.inputs, self.source, self.stacks = list(inputs), source, []
         for value, array in zip(inputs, arrays, strict=True):
-            with about(f"input {value.name!r}"):
+            with about(self.source), about(f"input {value.name!r}"):
                 self.stacks.append(_as_stack(as_numbers(array, "the value"), value))
         self._maps = [array.base for array in arrays if isinstance(array, np.memmap) and array.mode == "r"]
         self._mapped_bytes = 0
@@ -68,7 +68,9 @@ class Samples:
         for value, stack in zip(inputs, self.stacks, strict=True):
             shared = len(stack) == 1 and (stack.shape[1:2] != self.batch or stack.ndim < 3)
             if len(stack) != self.count and not shared:
-                raise MtopError(f"input {value.name!r} has {len(stack)} samples, but another has {self.count}")
+                raise MtopError(
+                    f"{source}: input {value.name!r} has {len(stack)} samples, but another has {self.count}"
+                )
 
     def split_free_batch(self) -> None:
         """Treat each row of a free first axis as a sample."""
@@ -80,9 +82,9 @@ class Samples:
     def take(self, begin: int, end: int) -> list[Array]:
         chunks = []
         for value, stack in zip(self.inputs, self.stacks, strict=True):
-            with about(f"input {value.name!r}"):
+            with about(self.source), about(f"input {value.name!r}"):
                 part = stack[begin:end] if len(stack) > 1 else np.repeat(stack, min(end, self.count) - begin, axis=0)
-                chunks.append(np.require(convert(part, dtype_of(value)), requirements="CAE"))
+                chunks.append(np.require(convert(part, dtype_of(value)), requirements=["C", "A", "E"]))
         self._mapped_bytes += sum(chunk.nbytes for chunk in chunks)
         if self._mapped_bytes > _MOST_MAPPED_BYTES:  # pages that were read count as the process's memory
             self._mapped_bytes = 0

@@ -10,9 +10,9 @@ import onnx_ir as ir
 from mtop.graph.load import ModelLike, load, source_name
 from mtop.graph.values import dims, dtype_of, name_of, static_shape
 from mtop.kernels.base import Array, MtopError, about
-from mtop.kernels.launch import thread_count
+from mtop.kernels.threads import in_order, thread_count
 from mtop.runtime.network import Network
-from mtop.runtime.program import Program, in_order
+from mtop.runtime.program import Program
 from mtop.runtime.samples import Samples, by_name
 
 _MOST_PROGRAMS = 16
@@ -68,7 +68,7 @@ class Session:
             else:
                 return program.run(feeds)
         with about(self._network.name):
-            samples = self.samples(by_name(self._network.inputs, feeds), output_names)
+            samples = self.samples(by_name(self._network.inputs, feeds), output_names, None)
             if samples.count == 1:
                 return program.run({n: x[0, ...] for n, x in zip(program.inputs, samples.take(0, 1), strict=True)})
             results: list[Array] = []
@@ -78,13 +78,10 @@ class Session:
                     result[begin : begin + len(y)] = y
             return [result.reshape(samples.joined_shape(result.shape[1:])) for result in results]
 
-    def check_names(self, output_names: Sequence[str]) -> None:
-        self._program(output_names)
-
-    def samples(self, arrays: Sequence[Any], output_names: Sequence[str] | None = None) -> Samples:
-        """Check arrays, one for each input, for `stream`."""
+    def samples(self, arrays: Sequence[Any], output_names: Sequence[str] | None, source: str | None) -> Samples:
+        """Check arrays, one for each input, for `stream`. Errors name their `source`."""
         program = self._program(output_names) if output_names else self._main
-        samples = Samples(self._network.inputs, arrays)
+        samples = Samples(self._network.inputs, arrays, source or self._network.name)
         free = all((dims(value) or (1,))[0] is None for value in self._network.inputs)
         if free and arrays and program.separable and samples.stacks[0].shape[1] > program.chunk:
             samples.split_free_batch()

@@ -22,11 +22,12 @@ def run(context: Context) -> None:
         levels = threshold.levels() if threshold else None
         while threshold and levels is not None and (adder := _adder(threshold.node.outputs[0])):
             try:
-                threshold = ThresholdNode.of(_absorb(context, threshold, adder, _bits(levels)).producer())
-                context.changed()
+                absorbed = _absorb(context, threshold, adder, _bits(levels))
             except Declined as reason:
                 context.decline(threshold.node, f"cannot absorb {describe(adder)}: {reason}")
                 break
+            threshold = ThresholdNode.of(absorbed.producer())
+            context.changed()
 
 
 def _adder(y: ir.Value) -> ir.Node | None:

@@ -22,7 +22,7 @@ def first_true(holds: Callable[[Array], Array], shape: tuple[int, ...], dtype: D
     def floats(keys: Array) -> Array:
         """Keys count the floats in ascending order."""
         keys = np.minimum(np.maximum(keys, lowest), highest)
-        return np.where(keys >= top, keys ^ top, ~keys).view(dtype)
+        return np.asarray(np.where(keys >= top, keys ^ top, ~keys).view(dtype))
 
     bits = next(n for n in (8, 4, 2, 1) if n == 1 or int(np.prod(shape)) << n <= _POINTS_PER_ROUND)
     digits = np.arange(1, 1 << bits, dtype=word)

@@ -89,7 +89,7 @@ class Chain:
         product = np.ones(self.channels, dtype_of(self.end))
         for link in self.arithmetic:
             product = product * link.direction
-        return product.astype(dtype_of(self.end)) + 0
+        return np.asarray(product + 0, dtype_of(self.end))  # no -0
 
     def apply(self, x: Array) -> Array:
         with np.errstate(all="ignore"):

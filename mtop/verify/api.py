@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mtop.graph.load import ModelLike, source_name
 from mtop.kernels.base import MtopError
-from mtop.kernels.launch import thread_count
+from mtop.kernels.threads import thread_count
 from mtop.runtime.files import ArraysLike
 from mtop.verify.goldens import verify_goldens
 from mtop.verify.models import Options, Progress, verify_models
@@ -58,7 +58,7 @@ def verify(
             raise MtopError(f"{name} must be a finite number of at least 0, not {bound!r}")
     options = Options(samples, seed, atol, rtol, thread_count(threads), default_axis, progress or (lambda *_: None))
     later = [] if transformed is None else transformed if isinstance(transformed, list | tuple) else [transformed]
-    models = [model for item in (original, *later) for model in _stages(item)]  # type: ignore[arg-type]
+    models = [model for item in (original, *later) for model in _stages(item)]
     if expected is None and len(models) < 2:
         raise MtopError("nothing to compare: give a second model, or expected outputs")
     reports: list[Report] = []

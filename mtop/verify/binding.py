@@ -55,10 +55,9 @@ def _share_lengths(a: ir.Value, b: ir.Value) -> None:
 def _user_samples(models: Sequence[ir.Model], names: Sequence[str], inputs: ArraysLike) -> Samples:
     keys, aliases = ([name_of(value) for value in model.graph.inputs] for model in models)
     values, arrays = models[0].graph.inputs, read_arrays(inputs, keys, aliases=aliases)
-    with about(files_name(inputs) or names[0]):
-        samples = Samples(values, arrays)
-        if any(stack.size == 0 for stack in samples.stacks):
-            raise MtopError("the inputs hold no samples")
+    samples = Samples(values, arrays, files_name(inputs) or names[0])
+    if any(stack.size == 0 for stack in samples.stacks):
+        raise MtopError(f"{samples.source}: the inputs hold no samples")
     if keys and all((dims(value) or (1,))[0] is None for value in values):
         many = samples.stacks[0].shape[1] > _LARGEST_WHOLE_BATCH
         if many or all(map(_rows_are_samples, models, names)):

@@ -10,7 +10,8 @@ import numpy as np
 
 from mtop.graph.values import static_shape
 from mtop.kernels.base import Array
-from mtop.runtime.program import Program, in_order
+from mtop.kernels.threads import in_order
+from mtop.runtime.program import Program
 from mtop.verify.align import Pair
 from mtop.verify.binding import for_inputs
 from mtop.verify.inputs import Source
@@ -137,7 +138,7 @@ class Comparison:
                 found = _levels(pair, theirs[k])
                 differ = found != levels[k]
                 where = np.unravel_index(np.flatnonzero(differ & pair.live), found.shape)
-                tally.flips[k].unread = np.count_nonzero(differ) > len(where[0])
+                tally.flips[k].unread = int(np.count_nonzero(differ)) > len(where[0])
                 if len(where[0]):
                     faulty = self._sort(
                         k, tally.flips[k], begin, where, ours[k], levels[k], found, allowed().get(pair.a)
@@ -190,7 +191,7 @@ class Comparison:
 
         flips.faults, flips.rounding = int(faulty.sum()), int((~faulty).sum())
         flips.first_fault, flips.first_rounding = first(faulty), first(~faulty)
-        return faulty
+        return np.asarray(faulty)
 
 
 def _levels(pair: Pair, stack: Array) -> Array:

@@ -27,7 +27,7 @@ def verify_goldens(model: ModelLike, inputs: ArraysLike, expected: ArraysLike, o
         source_name(model),
     )
     input_names, names = ([info.name for info in infos] for infos in (session.get_inputs(), session.get_outputs()))
-    samples = session.samples(read_arrays(inputs, input_names))
+    samples = session.samples(read_arrays(inputs, input_names), None, files_name(inputs))
     goldens = [as_numbers(array, "the expected output") for array in read_arrays(expected, names, "output")]
     saved = files_name(expected) or "the expected outputs"
     total, tolerances = None, []

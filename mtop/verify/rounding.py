@@ -37,7 +37,7 @@ _NORMALISERS = (
 
 
 def unit(dtype: np.typing.DTypeLike) -> float:
-    return _PER_STEP * float(np.finfo(dtype).eps) / 2  # type: ignore[arg-type]
+    return _PER_STEP * float(np.finfo(dtype).eps) / 2
 
 
 class Allowances:

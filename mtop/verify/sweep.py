@@ -7,7 +7,7 @@ import numpy as np
 
 from mtop.graph.values import static_shape
 from mtop.kernels.base import Array
-from mtop.runtime.program import in_order
+from mtop.kernels.threads import in_order
 from mtop.verify.binding import for_inputs
 from mtop.verify.compare import Comparison
 from mtop.verify.inputs import Source
