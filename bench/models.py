@@ -41,7 +41,7 @@ def families(folder):
 
 
 def with_thresholds_as(model, spell):
-    """A plain ONNX model. Any other custom op is left out of the timing, as a one-pixel standard pool."""
+    """A plain ONNX model. A final QuantAvgPool2d, the only other custom op after streamlining, becomes a mean."""
     loaded = load(model)
     annotate(loaded)
     thresholds = {node.outputs[0].name: ThresholdNode.of(node) for node in loaded.graph}
@@ -108,7 +108,7 @@ def measure(models):
     floor = runner(peers.one_thread_session(with_thresholds_as(streamlined, as_relu), optimised=False))
     workaround = runner(peers.one_thread_session(with_thresholds_as(streamlined, as_standard_ops), optimised=True))
     theirs = in_qonnx(streamlined, ours[0].args[1])
-    count = int(np.clip(0.05 / race(ours[0], seconds=0)[0], 8, 20_000))
+    count = int(np.clip(0.4 / race(ours[0], seconds=0)[0], 8, 50_000))
     sets = [runner(mtop.Session(streamlined, threads=threads), count) for threads in (1, 2)]
     floor, workaround, one, two, own, *forms = race(floor, workaround, *sets, *ours, seconds=2)
     return {

@@ -21,8 +21,8 @@ from mtop.kernels.thresholds import (
     result_dtype,
 )
 
-_ELEMENTS_THAT_REPAY_A_ROW = 8
-_BUFFER_ELEMENTS = 1 << 14
+_REPAYING_ELEMENTS = 6  # in each channel, for each level of the tree, before a raw table is worth preparing
+_BUFFER_ELEMENTS = 1 << 16
 
 
 def multithreshold(
@@ -110,7 +110,7 @@ def _plan(
     launch: Launch | None
     if size == 0:
         launch = None
-    elif not prepared and size < _ELEMENTS_THAT_REPAY_A_ROW * channels and source != np.float16:
+    elif not prepared and size < _REPAYING_ELEMENTS * table[0][1].bit_length() * channels and source != np.float16:
         launch = direct_launch(table, source, float(scale), float(bias))
     else:
         outer = size // (channels * inner)
@@ -157,7 +157,7 @@ def _run_buffered(
             blocks.iterrange = span  # type: ignore[misc]
             for x_block, y_block in blocks:
                 # Kernels find the channel from an element's position, so give them the notional start.
-                x_start, y_start = (b.ctypes.data - begin * b.itemsize for b in (x_block, y_block))
+                x_start, y_start = (address_of(b) - begin * b.itemsize for b in (x_block, y_block))
                 launch.kernel.call(launch.params, address, x_start, y_start, inner, begin, begin + x_block.size)
                 begin += x_block.size
 

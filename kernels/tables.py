@@ -44,32 +44,41 @@ def _round_up(stored: DType, target: DType) -> Callable[[Any], tuple[bool, Any]]
     return helper(lambda t: (t <= ceiling, to(max(t, floor))))
 
 
-@helper
-def _sort(row: Any, size: int) -> None:
-    """Shell sort: in place, and short."""
-    gap = size
-    while gap > 1:
-        gap = max(1, gap * 5 // 11)
-        for start in range(gap, size):
-            value, at = row[start], start
-            while at >= gap and row[at - gap] > value:
-                row[at] = row[at - gap]
-                at -= gap
-            row[at] = value
+def _sorter(dtype: DType) -> Callable[[int, int], None]:
+    """A bitonic sort, for a power of two of elements: in place, and with no branch to mispredict."""
+    kind, item = dtype.type, dtype.itemsize
+
+    def sort(row: int, size: int) -> None:
+        block = 2
+        while block <= size:
+            gap = block // 2
+            while gap:
+                for start in range(0, size, 2 * gap):
+                    first, second = row + start * item, row + (start + gap) * item
+                    low, high = (second, first) if start & block else (first, second)
+                    for k in range(gap):
+                        a, b = pointer(low, kind)[k], pointer(high, kind)[k]
+                        pointer(low, kind)[k], pointer(high, kind)[k] = (a if a < b else b), (b if a < b else a)
+                gap //= 2
+            block *= 2
+
+    return helper(sort)
 
 
 def lay_out(stored: DType, target: DType) -> KernelBody:
     """Write the raw table at x to y as [columns, trees, one row of scratch]."""
-    round_up = _round_up(stored, target)
+    round_up, sort = _round_up(stored, target), _sorter(target)
     raw_type, kind, size = stored.type, target.type, target.itemsize
-    never = kind(np.nan if target.kind == "f" else np.iinfo(target).max)
+    last = kind(np.inf if target.kind == "f" else np.iinfo(target).max)
+    never = kind(np.nan) if target.kind == "f" else last
 
     def kernel(params: int, table: int, x: int, y: int, inner: int, begin: int, end: int) -> int:
         p = pointer(params, np.int64)
         channels, steps, nodes, pitch = p[CHANNELS], p[STEPS], 1 << p[DEPTH], p[PITCH]
         raw, columns = pointer(x, raw_type), pointer(y, kind)
         trees = pointer(y + nodes * pitch * size, kind)
-        row = pointer(y + nodes * (pitch + channels) * size, kind)
+        scratch = y + nodes * (pitch + channels) * size
+        row = pointer(scratch, kind)
         for channel in range(channels):
             real, ordered = 0, True
             for step in range(steps):
@@ -79,7 +88,9 @@ def lay_out(stored: DType, target: DType) -> KernelBody:
                     row[real] = value
                     real += 1
             if not ordered:
-                _sort(row, real)
+                for step in range(real, nodes):
+                    row[step] = last
+                sort(scratch, nodes)
             for step in range(real, nodes):
                 row[step] = never
             trees[channel * nodes] = real

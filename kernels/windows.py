@@ -61,9 +61,9 @@ def _copy(to: int, source: int, size: int, advance: int, may_overrun: bool) -> N
                 pointer(to + at, np.uint8)[k] = pointer(source + at * advance, np.uint8)[k]
 
 
-def _patches() -> KernelBody:
+def _patches(kh: int, kw: int) -> KernelBody:
     def kernel(params: int, table: int, x: int, y: int, inner: int, begin: int, end: int) -> int:
-        height, width, pixel, rows, columns, kh, kw, sh, sw, dh, dw, top, left = _geometry(params)
+        height, width, pixel, rows, columns, _, _, sh, sw, dh, dw, top, left = _geometry(params)
         item, padding = pointer(params, np.int64)[_GEOMETRY_WORDS], params + 8 * (_GEOMETRY_WORDS + 1)
         line, to, stop = width * pixel, y + begin * item, y + end * item
         place = begin * item // (kh * kw * pixel)
@@ -73,11 +73,13 @@ def _patches() -> KernelBody:
             place % columns,
         )
         while to < stop:
-            # An overrun must stay within this image and within this call's share of the output.
-            roomy, last = to + kh * kw * pixel + VECTOR_BYTES <= stop, image + height * line - VECTOR_BYTES
             v, u = row * sh - top, column * sw - left
             joined = dw == 1 and u >= 0 and u + kw <= width
-            size = kw * pixel if joined else pixel
+            # A 1x1 window only pads, so the rest of the line goes in one piece.
+            places = min(width - u, (stop - to) // pixel) if kh * kw == sw == 1 and joined else 1
+            size = places * kw * pixel if joined else pixel
+            # An overrun must stay within this image and within this call's share of the output.
+            roomy, last = to + places * kh * kw * pixel + VECTOR_BYTES <= stop, image + height * line - VECTOR_BYTES
             for i in range(kh):
                 for j in range(1 if joined else kw):
                     if 0 <= v + i * dh < height and 0 <= u + j * dw < width:
@@ -86,7 +88,7 @@ def _patches() -> KernelBody:
                     else:
                         _copy(to, padding, size, 0, roomy)
                     to += size
-            column += 1
+            column += places
             if column == columns:
                 row, column = row + 1, 0
                 if row == rows:
@@ -101,7 +103,9 @@ def patches_launch(window: Window, height: int, width: int, channels: int, paddi
     item = padding.itemsize
     filler = np.full(VECTOR_BYTES // item, padding).view(np.int64).tolist()
     params = [*window.words(height, width, channels * item), item, *filler]
-    return Launch(Kernel(_patches), params, cost=0.03 * item, grain=window.kernel[0] * window.kernel[1] * channels)
+    return Launch(
+        Kernel(_patches, *window.kernel), params, cost=0.03 * item, grain=window.kernel[0] * window.kernel[1] * channels
+    )
 
 
 @intrinsic

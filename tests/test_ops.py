@@ -137,6 +137,15 @@ def test_im2col_also_in_batches(seed, kernel, stride, dilations, pads, channels)
     assert_same(run(model, **feeds)[0], np.concatenate([in_qonnx(model, one[None], ()) for one in x]))
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+def test_im2col_that_only_pads_on_several_threads(stride):
+    x = np.random.default_rng(0).standard_normal((2, 90, 101, 19), F)
+    model, feeds = one_node("Im2Col", x, kernel_size=[1, 1], stride=[1, stride], pad_amount=[1, 2, 0, 3])
+    assert_same(
+        mtop.Session(model, threads=3).run(None, feeds)[0], np.pad(x, ((0, 0), (1, 0), (2, 3), (0, 0)))[:, :, ::stride]
+    )
+
+
 @given(
     SEEDS, st.integers(1, 3), st.integers(1, 3), st.integers(1, 8), st.integers(1, 8), st.sampled_from(["NCHW", "NHWC"])
 )

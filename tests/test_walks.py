@@ -47,7 +47,9 @@ def check_walk(walk, steps, dtype, shapes):
 
 
 AROUND = [n + d for n in (2, 4, 8, 16, 32, 64) for d in (-1, 0, 1)]
-SHAPES = [shape for n in AROUND for shape in ((2, 5, n), (3, n, 1), (n, 3, 1), (n, 17, 2), (n, n, 1), (1, 1, 2 * n))]
+SHAPES = [(300, 5, 1), (41, 48, 1), (9, 70, 4), (1, 9, 140)] + [
+    shape for n in AROUND for shape in ((2, 5, n), (3, n, 1), (n, 3, 1), (n, 17, 2), (n, n, 1), (1, 1, 2 * n))
+]
 
 
 @pytest.mark.parametrize("steps", [0, 1, 3, 4, 15])

@@ -40,7 +40,9 @@ class Engine:
     def run(self, feeds: Mapping[str, Array]) -> list[Array]:
         if self._session is None:
             self._session = _in_onnxruntime(_open, self._data, 1, self._pack_weights)
-        return _in_onnxruntime(self._session.run, self._output_names, feeds)  # type: ignore[no-any-return]
+        # The public `run` checks the feeds again, which costs a tenth of a small model's time.
+        results: list[Array] = _in_onnxruntime(self._session._sess.run, self._output_names, feeds, None)
+        return results
 
 
 def _in_onnxruntime(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -5,6 +5,7 @@ of such a tensor is rebuilt from the twin. Everything else stays, so every name 
 leaves out whichever of the two forms nobody needs.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -32,6 +33,7 @@ from mtop.ops.ranges import RESHAPES, Range, Ranges, range_of
 from mtop.ops.windows import PATCHES, TO_NCHW, TO_NHWC, add_depthwise, add_patches, window_of
 
 _MICROSOFT = "com.microsoft"
+_FEWEST_MULTIPLICATIONS = 1 << 16  # below this, setting an integer product up costs more than it saves
 _PAIR_LIMIT = 32767  # without VNNI, two neighbouring uint8 x int8 products are added in 16 bits
 
 
@@ -57,15 +59,17 @@ class Sums(NamedTuple):
     build: Callable[[float, float], ir.Value | None]
 
 
-def with_integer_products(model: ir.Model, ranges: Ranges) -> ir.Model:
-    rewriter = _Rewriter(model, ranges)
+def with_integer_products(model: ir.Model, ranges: Ranges, batches: bool) -> ir.Model:
+    """`batches` says that samples may run together, which makes even the smallest products worth it."""
+    rewriter = _Rewriter(model, ranges, 0 if batches else _FEWEST_MULTIPLICATIONS)
     for node in list(rewriter.editor.model.graph):
         rewriter.visit(node)
     return rewriter.editor.model
 
 
 class _Rewriter:
-    def __init__(self, model: ir.Model, ranges: Ranges) -> None:
+    def __init__(self, model: ir.Model, ranges: Ranges, fewest: int) -> None:
+        self.fewest = fewest
         self.editor, self.ranges, self.originals = Editor(model.clone()), ranges, values_by_name(model)
         self.codes: dict[ir.Value | None, Codes] = {}
         self.sums: dict[ir.Value | None, Sums] = {}
@@ -144,7 +148,7 @@ class _Rewriter:
         op, plain = standard_op(node), list(range(rank(node.outputs[0]) or 0))
         if op == "Identity":
             return x
-        if op in RESHAPES:
+        if op in (*RESHAPES, "Resize", "Upsample"):  # these two have a step only if they copy the nearest pixel
             stored = self.editor.copy(node, [self._ordered(x), *node.inputs[1:]])
             stored.shape = node.outputs[0].shape
             return x._replace(stored=stored, perm=plain)
@@ -224,6 +228,8 @@ class _Rewriter:
     ) -> Sums | None:
         """Codes times a (K, N) matrix or, with a window, each channel times its own column."""
         editor, weights, added = self.editor, range_of(matrix), optional_operand(node, 2)
+        if len(matrix) * math.prod(n or self.fewest for n in dims(node.outputs[0]) or ()) < self.fewest:
+            return None
         bias = np.zeros(1) if added is None else constant(added)
         if (
             bias is None

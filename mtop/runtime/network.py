@@ -50,7 +50,7 @@ class Network:
     @functools.cached_property
     def accelerated(self) -> ir.Model:
         """The same tensors under the same names, with 8-bit products wherever those are exact."""
-        return with_integer_products(self.model, self.ranges)
+        return with_integer_products(self.model, self.ranges, batches=not self.inexact_sums)
 
     def part(self, inputs: Sequence[str], outputs: Sequence[str], accelerate: bool = False) -> Part:
         model = self.accelerated if accelerate else self.model

@@ -10,15 +10,23 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
-from mtop.graph.values import dims, name_of, static_shape
+from mtop.graph.values import dims, dtype_of, is_numeric, name_of, static_shape
 from mtop.kernels.base import Array, MtopError, about
+from mtop.ops.ranges import RESHAPES
 from mtop.runtime import batching
 from mtop.runtime.engine import Engine
 from mtop.runtime.network import Network
 
-_CHUNK_ELEMENTS = 1 << 18  # in the largest tensor of a chunk of samples, so that it stays in cache
-_MOST_CHUNK_SAMPLES = 2048
+# Limits on a chunk of samples. A real batch should stay in cache; a Loop holds only its inputs and outputs.
+_BATCH_BYTES, _LOOP_END_BYTES, _LOOP_WORK_BYTES = 1 << 21, 1 << 22, 1 << 25
+_SMALLEST_BATCH = 16
+_MOST_CHUNK_SAMPLES = 4096
+
+
+def _bytes(value: ir.Value) -> int:
+    return math.prod(n or 1 for n in dims(value) or ()) * (dtype_of(value).itemsize if is_numeric(value) else 1)
 
 
 class Program:
@@ -54,11 +62,20 @@ class Program:
         return self.separable and all(static_shape(value) is None for value in self.part.inputs)
 
     @functools.cached_property
+    def _batch(self) -> int:
+        """How many samples to run as one real batch, or 0 to run them one at a time in a Loop."""
+        made = (node.outputs[0] for node in self.part.nodes if node.op_type not in RESHAPES)
+        fitting = _BATCH_BYTES // max(map(_bytes, (*self.part.outputs, *made)))
+        if self.takes_batches:
+            return max(1, fitting)
+        return fitting if self.separable and not self._inexact and fitting >= _SMALLEST_BATCH else 0
+
+    @functools.cached_property
     def chunk(self) -> int:
         """How many samples to pass to `run_stack` at once."""
-        tensors = [*self.part.inputs, *self.part.outputs, *(node.outputs[0] for node in self.part.nodes)]
-        largest = max(math.prod(n or 1 for n in dims(value) or ()) for value in tensors)
-        return max(1, min(_MOST_CHUNK_SAMPLES, _CHUNK_ELEMENTS // largest))
+        ends = sum(map(_bytes, (*self.part.inputs, *self.part.outputs)))
+        work = ends + sum(_bytes(node.outputs[0]) for node in self.part.nodes)
+        return max(1, min(self._batch or _LOOP_WORK_BYTES // work, _LOOP_END_BYTES // ends, _MOST_CHUNK_SAMPLES))
 
     def _proto(self, mode: str) -> onnx.ModelProto:
         proto = self.part.proto(
@@ -121,9 +138,7 @@ class Program:
         if count == 1:
             feeds = {name: stack[0, ...] for name, stack in zip(self.inputs, stacks, strict=True)}
             return [np.asarray(y)[None] for y in self.engine(threads=1).run(feeds)]
-        if (self.takes_batches or (self.separable and not self._inexact)) and all(
-            stack.shape[1] == 1 for stack in stacks
-        ):
+        if self._batch and all(stack.shape[1] == 1 for stack in stacks):
             feeds = {name: stack[:, 0] for name, stack in zip(self.inputs, stacks, strict=True)}
             return [y[:, None] for y in self.engine("wide", 1).run(feeds)]
         engine = self.engine("loop", 1)

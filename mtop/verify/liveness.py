@@ -50,7 +50,9 @@ def _before(node: ir.Node, x: ir.Value, after: Array) -> Array:
     if weights is not None and op == "Conv":
         groups = attribute(node, "group", 1)
         used = (weights != 0).any(axis=tuple(range(2, weights.ndim))) & _channels(after, 1)[:, None]
-        return used.reshape(groups, -1, used.shape[1]).any(axis=1).reshape(-1, *[1] * (len(shape) - 2))
+        return _channels(used.reshape(groups, -1, used.shape[1]).swapaxes(1, 2).reshape(shape[1], -1), 0).reshape(
+            -1, *[1] * (len(shape) - 2)
+        )
     if weights is not None and weights.ndim == 2 and not attribute(node, "transA"):
         matrix = weights.T if attribute(node, "transB") else weights
         return _channels((matrix != 0) & _channels(after, -1), 0)

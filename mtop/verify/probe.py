@@ -125,7 +125,7 @@ def _beside(edges: Array, seen: Array, spacing: float, low: Array, high: Array, 
     edges = np.clip(np.nan_to_num(edges, nan=_FARTHEST), low, high)
     if not spacing:
         at = edges.astype(dtype)
-        return np.clip(np.hstack([at, np.nextafter(at, at.dtype.type(-np.inf))]), low, high)
+        return np.asarray(np.clip(np.hstack([at, np.nextafter(at, at.dtype.type(-np.inf))]), low, high))
     anchor = seen[:, :1]
     steps = np.ceil((edges - anchor) / spacing)
     first, last = np.ceil((low - anchor) / spacing), np.floor((high - anchor) / spacing)
