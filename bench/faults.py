@@ -17,10 +17,21 @@ from mtop.ops.multithreshold import ThresholdNode
 from mtop.ops.ranges import Ranges
 from mtop.runtime.lowering import annotate
 
+
+def square(form):
+    """As many channels as rows and columns, so that a wrong axis fits."""
+    network = networks.Network(form, (8, 8, 8), 3, 0.37)
+    for _ in range(3):
+        network.conv(8, 3, 1, 1)
+    network.flatten()
+    return network.finish(10)
+
+
 BUILT = {
     "mlp": networks.mlp,
     "binary mlp": functools.partial(networks.mlp, bits=1),
     "small": networks.small,
+    "square": square,
     "cnn": functools.partial(networks.cnn, width=16),
     "mobilenet": functools.partial(networks.mobilenet, width=4, size=48),
 }
@@ -109,14 +120,28 @@ def run(model, x, names=None):
     return session.run(names, {session.get_inputs()[0].name: x})
 
 
+def next_activations(value):
+    """The names of the nearest thresholded tensors and graph outputs behind a value."""
+    if value.is_graph_output():
+        yield value.name
+    for reader in value.consumers():
+        for result in reader.outputs:
+            yield from [result.name] if ThresholdNode.of(reader) else next_activations(result)
+
+
 def trial(export, clean, target, faulty, x, counts):
-    """A fault changes values if, over many samples, it changes its own layer's levels and whatever reads them."""
+    """A fault changes values if, over many samples, it changes its own layer and what reads that.
+
+    A wrong out_scale or out_bias always does, so it counts only if it also reaches a later level or an output.
+    """
     tensor = target.node.outputs[0]
     names = [tensor.name, *(reader.outputs[0].name for reader in tensor.consumers())]
+    if restated := clean.graph.initializer == faulty.graph.initializer:
+        names = list(next_activations(tensor))
     changed = [not np.array_equal(a, b) for a, b in zip(run(clean, x, names), run(faulty, x, names), strict=True)]
     report = mtop.verify(export, faulty)
     caught = report.verdict == "different"
-    if not all(changed):
+    if not (any(changed) if restated else all(changed)):
         counts.update(unwitnessed=1, probed=caught)
         return
     before, after = (run(model, x[:1])[0] for model in (export, faulty))

@@ -142,6 +142,24 @@ def test_ties_at_the_graph_input():
     assert mtop.verify(quant, thresholds, x).verdict == "different"
 
 
+def test_ties_in_a_replayed_input_do_not_mask_the_fault():
+    tail = "m = Mul(a, one) y = q.MultiThreshold(m, u) }"
+    quant = graph(f"(float[1,9] x) => (y) {{ a = q.Quant(x, one, zero, two) {tail}", one=1, zero=0, two=2, u=[[0]])
+    text = f"(float[1,9] x) => (y) {{ a = q.MultiThreshold <out_bias = -2.0> (x, t) {tail}"
+    assert (
+        mtop.verify(quant, graph(text, t=[[-1.5, -0.5, 0.5]], one=1, u=[[1]]), np.full((1, 9), 0.5, F)).first.layer == 1
+    )
+
+
+def test_nan_that_both_graphs_pass_on():
+    text = "(float[1,50] x) => (y) {{ a = {}(x, k) y = q.Quant(a, one, zero, four) }}"
+    models = [graph(text.format(op), k=k, one=1, zero=0, four=4) for op, k in (("Mul", 1 / 3), ("Div", 3))]
+    x = np.nextafter(np.arange(50, dtype=F)[None] % 7 * 3 + F(1.5), F(0))
+    x = np.concatenate([x, RNG.standard_normal((99, 50), F)])
+    x[0, 0] = np.nan
+    assert mtop.verify(*models, x).verdict == "rounding"
+
+
 def test_pooling_that_moved_across_a_threshold():
     pool, t = "MaxPool <kernel_shape = [2, 2], strides = [2, 2]>", np.sort(RNG.standard_normal((3, 7), F))
     first = graph(f"(float[1,3,4,4] x) => (y) {{ p = {pool} (x) m = q.MultiThreshold(p, t) y = Mul(m, k) }}", t=t, k=2)

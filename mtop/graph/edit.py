@@ -1,6 +1,8 @@
 """The one helper that edits a graph. It keeps names unique, shapes current and annotations in place."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import contextlib
+import gc
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,18 @@ from mtop.graph.datatypes import ANNOTATIONS
 from mtop.graph.values import ORIGIN, all_graphs, dtype_of, name_of, origin, reads, subgraphs, values_by_name
 
 Operand = ir.Value | npt.ArrayLike | None
+
+
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """Building a graph makes many linked objects and little garbage; collecting meanwhile adds half to the time."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Names:

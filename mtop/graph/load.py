@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from onnx.external_data_helper import load_external_data_for_tensor, uses_external_data
 from onnx_ir.passes.common import InlinePass
 
-from mtop.graph.edit import Names
+from mtop.graph.edit import Names, without_collection
 from mtop.graph.values import all_graphs, describe
 from mtop.kernels.base import MtopError, about
 
@@ -53,22 +53,32 @@ def unwrap(model: ModelLike) -> onnx.ModelProto:
 
 def load(model: ModelLike, default_axis: int | None = None, name: str = "model") -> ir.Model:
     """A private copy: sorted, functions inlined, names unique, domains imported, weights not inputs."""
+    with about(source_name(model, name)):
+        return from_proto(private_proto(model), default_axis)
+
+
+def private_proto(model: ModelLike) -> onnx.ModelProto:
+    if isinstance(model, str | os.PathLike):
+        return unwrap(model)
+    copy = onnx.ModelProto()
+    copy.CopyFrom(unwrap(model))
+    return copy
+
+
+@without_collection()
+def from_proto(proto: onnx.ModelProto, default_axis: int | None) -> ir.Model:
+    """The result wraps the proto's tensors, and renaming one renames it there too."""
     if default_axis not in (None, 1, 2, -1, -2):
         raise MtopError(f"default_axis must be 1 or -1, not {default_axis!r}")
-    with about(source_name(model, name)):
-        proto = unwrap(model)
-        if not isinstance(model, str | os.PathLike):  # onnx-ir writes to the tensors that it wraps
-            proto, theirs = onnx.ModelProto(), proto
-            proto.CopyFrom(theirs)
-        _check_whole(proto)
-        _check_names(proto.graph, set())
-        try:
-            result = ir.from_proto(proto)
-            _inline_functions(result)
-        except (ValueError, TypeError, RuntimeError, KeyError) as error:
-            raise MtopError(f"not a valid ONNX model: {error.__cause__ or error}") from error
-        _tidy(result, default_axis)
-        return result
+    _check_whole(proto)
+    _check_names(proto.graph, set())
+    try:
+        result = ir.from_proto(proto)
+        _inline_functions(result)
+    except (ValueError, TypeError, RuntimeError, KeyError) as error:
+        raise MtopError(f"not a valid ONNX model: {error.__cause__ or error}") from error
+    _tidy(result, default_axis)
+    return result
 
 
 def _parse(path: Path) -> onnx.ModelProto:

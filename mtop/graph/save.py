@@ -5,11 +5,19 @@ import os
 from pathlib import Path
 
 import onnx
+from google.protobuf.message import EncodeError
 from onnx.external_data_helper import set_external_data
 
-from mtop.kernels.base import replacing
+from mtop.kernels.base import MtopError, replacing
 
 _SMALLEST_EXTERNAL_BYTES = 1024
+
+
+def serialize(model: onnx.ModelProto) -> bytes:
+    try:
+        return model.SerializeToString()
+    except (ValueError, EncodeError) as error:
+        raise MtopError("the model is larger than protobuf's limit of 2 GiB") from error
 
 
 def save(model: onnx.ModelProto, path: str | os.PathLike[str], *, external_data: bool = False) -> None:
@@ -23,7 +31,7 @@ def save(model: onnx.ModelProto, path: str | os.PathLike[str], *, external_data:
         if external_data:
             model = _split_off_data(model, path)
         text = path.suffix == ".onnxtxt"
-        scratch.write_bytes(onnx.printer.to_text(model).encode() if text else model.SerializeToString())
+        scratch.write_bytes(onnx.printer.to_text(model).encode() if text else serialize(model))
 
 
 def _split_off_data(original: onnx.ModelProto, path: Path) -> onnx.ModelProto:

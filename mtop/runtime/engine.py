@@ -11,8 +11,8 @@ from typing import Any
 
 import onnx
 import onnxruntime
-from google.protobuf.message import EncodeError
 
+from mtop.graph.save import serialize
 from mtop.kernels.base import Array, MtopError
 from mtop.kernels.cache import immortal
 from mtop.runtime.abi import INTERRUPTED
@@ -27,10 +27,7 @@ _pooled: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 class Engine:
     def __init__(self, model: onnx.ModelProto, threads: int = 1, pack_weights: bool = False) -> None:
         self._output_names, self._pack_weights = [output.name for output in model.graph.output], pack_weights
-        try:
-            data = model.SerializeToString()
-        except (ValueError, EncodeError) as error:
-            raise MtopError("the model is larger than the 2 GiB that protobuf can pass to onnxruntime") from error
+        data = serialize(model)
         self._session = _in_onnxruntime(_open, data, threads, pack_weights)
         self.input_names = [info.name for info in self._session.get_inputs()]
         self._data = data if threads > 1 else b""

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from mtop.graph.edit import Editor
+from mtop.graph.edit import Editor, without_collection
 from mtop.graph.values import (
     attribute,
     constant,
@@ -59,6 +59,7 @@ class Sums(NamedTuple):
     build: Callable[[float, float], ir.Value | None]
 
 
+@without_collection()
 def with_integer_products(model: ir.Model, ranges: Ranges, batches: bool) -> ir.Model:
     """`batches` says that samples may run together, which makes even the smallest products worth it."""
     rewriter = _Rewriter(model, ranges, 0 if batches else _FEWEST_MULTIPLICATIONS)

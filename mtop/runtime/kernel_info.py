@@ -1,6 +1,7 @@
 """Read a node's attributes and inputs from onnxruntime, while it creates the node's kernel."""
 
 import ctypes
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -9,21 +10,28 @@ import numpy as np
 import onnx
 
 from mtop.kernels.base import Array, DType, MtopError
+from mtop.kernels.launch import address_of
 from mtop.ops.definition import Attributes, Tensor, kind_of, with_defaults
 from mtop.runtime.abi import Api
 
 
+@functools.cache
+def _function(api: int, slot: Api, arguments: int) -> Any:
+    address = ctypes.c_void_p.from_address(api + 8 * slot).value or 0
+    return ctypes.PYFUNCTYPE(ctypes.c_void_p, *[ctypes.c_void_p] * arguments)(address)
+
+
 def call(api: int, slot: Api, *arguments: Any) -> int:
     """Call a function of the `OrtApi` table. Arguments are integers, bytes, or arrays to fill."""
-    address = ctypes.c_void_p.from_address(api + 8 * slot).value or 0
-    function = ctypes.PYFUNCTYPE(ctypes.c_void_p, *[ctypes.c_void_p] * len(arguments))(address)
-    return function(*(a.ctypes.data if isinstance(a, np.ndarray) else a for a in arguments)) or 0
+    function = _function(api, slot, len(arguments))
+    return function(*(address_of(a) if isinstance(a, np.ndarray) else a for a in arguments)) or 0
 
 
 def view(address: int, dtype: DType, count: int = 1) -> Array:
     return np.frombuffer(memoryview((ctypes.c_char * (count * dtype.itemsize)).from_address(address)), dtype)
 
 
+@functools.cache
 def dtype_for(element_type: int) -> DType:
     known = element_type in onnx.helper.get_all_tensor_dtypes()
     dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(element_type)) if known else None

@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from mtop.graph import shapes
-from mtop.graph.edit import Editor
+from mtop.graph.edit import Editor, without_collection
 from mtop.graph.values import (
     all_graphs,
     attribute,
@@ -49,6 +49,7 @@ _STEERED |= {"Squeeze", "Tile", "TopK", "Unsqueeze", "Upsample"}
 _SAFE_OPSET = 17
 
 
+@without_collection()
 def lower(model: ir.Model, problems: dict[str | None, MtopError] | None = None, fold_subgraphs: bool = True) -> None:
     """Lower in place. With `problems`, faults are noted there by node name, and the sweep goes on."""
     if problems is None and (unsupported := table.unsupported_ops(model)):
@@ -62,6 +63,7 @@ def lower(model: ir.Model, problems: dict[str | None, MtopError] | None = None, 
         freeze_constants(sweep.editor, body)
 
 
+@without_collection()
 def annotate(model: ir.Model) -> None:
     """Give every value of a model the type, shape and constant data that lowering finds, and change no node."""
     lowered = model.clone()

@@ -7,7 +7,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from mtop.graph.load import ModelLike, load, source_name
+from mtop.graph.load import ModelLike, from_proto, private_proto, source_name
+from mtop.graph.save import serialize
 from mtop.graph.values import dims, dtype_of, name_of, static_shape
 from mtop.kernels.base import Array, MtopError, about
 from mtop.kernels.threads import in_order, thread_count
@@ -15,7 +16,7 @@ from mtop.runtime.network import Network
 from mtop.runtime.program import Program
 from mtop.runtime.samples import Samples, by_name
 
-_MOST_PROGRAMS = 16
+_MOST_PROGRAMS, _MOST_SHAPES = 16, 256
 
 
 class TensorInfo(NamedTuple):
@@ -36,17 +37,18 @@ class Session:
 
     def __init__(self, model: ModelLike, *, threads: int | None = None, default_axis: int | None = None) -> None:
         self._threads, self._options = thread_count(threads), (threads, default_axis)
-        loaded = load(model, default_axis)
-        self._source = loaded.clone()  # for pickling; it shares the weights
-        self._network = Network(loaded, source_name(model))
-        self._expected = [(name_of(v), static_shape(v), dtype_of(v)) for v in self._network.inputs]
+        with about(source_name(model)):
+            proto = private_proto(model)
+            self._source = serialize(proto)  # for pickling
+            self._network = Network(from_proto(proto, default_axis), source_name(model))
+        # Each input's dtype, and the shapes that are known to need no further checks.
+        self._expected = [(name_of(v), {static_shape(v)}, dtype_of(v)) for v in self._network.inputs]
         self._programs: dict[tuple[str, ...], Program] = {}
         self._main = self._program([name_of(value) for value in self._network.outputs])
         self._main.load()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        with self._network.lock:
-            return _restore, (ir.to_proto(self._source).SerializeToString(), *self._options)
+        return _restore, (self._source, *self._options)
 
     def get_inputs(self) -> list[TensorInfo]:
         return [TensorInfo.of(value) for value in self._network.inputs]
@@ -61,16 +63,20 @@ class Session:
         """
         program = self._program(output_names) if output_names else self._main
         if type(feeds) is dict and len(feeds) == len(self._expected):
-            for name, shape, dtype in self._expected:
+            for name, shapes, dtype in self._expected:
                 array = feeds.get(name)
-                if type(array) is not np.ndarray or array.shape != shape or array.dtype != dtype:
+                if type(array) is not np.ndarray or array.shape not in shapes or array.dtype != dtype:
                     break
             else:
                 return program.run(feeds)
         with about(self._network.name):
             samples = self.samples(by_name(self._network.inputs, feeds), output_names, None)
             if samples.count == 1:
-                return program.run({n: x[0, ...] for n, x in zip(program.inputs, samples.take(0, 1), strict=True)})
+                arrays = [stack[0, ...] for stack in samples.take(0, 1)]
+                for (_, shapes, _), array in zip(self._expected, arrays, strict=True):
+                    if len(shapes) < _MOST_SHAPES:
+                        shapes.add(array.shape)
+                return program.run(dict(zip(program.inputs, arrays, strict=True)))
             results: list[Array] = []
             for begin, stacks in self.stream(samples, output_names):
                 results = results or [np.empty((samples.count, *y.shape[1:]), y.dtype) for y in stacks]

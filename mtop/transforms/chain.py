@@ -1,13 +1,14 @@
 """The monotone per-channel arithmetic in front of an activation, and thresholds pulled back through it."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import onnx
 import onnx_ir as ir
+from onnx import helper
 
 from mtop.graph.edit import Editor
 from mtop.graph.values import attribute, constant, dims, dtype_of, operand, permutation, rank, standard_op
@@ -200,17 +201,18 @@ def _batch_norm(node: ir.Node, axis: int | None) -> Link | None:
         return None
     if not (operands[3] + epsilon > 0).all():
         return None
-    engines: list[Engine] = []
+    engine, feeds = _batch_norm_engine(int(x.dtype or 0), epsilon), dict(zip("abcd", operands, strict=True))
 
     def apply(v: Array) -> Array:
-        """By onnxruntime, since only it knows in which order it rounds."""
-        if not engines:
-            make, kind = onnx.helper, int(x.dtype or 0)
-            ends = [[make.make_tensor_value_info(name, kind, [1, channels, None])] for name in "xy"]
-            weights = [onnx.numpy_helper.from_array(data, name) for data, name in zip(operands, "abcd", strict=True)]
-            twin = make.make_node("BatchNormalization", list("xabcd"), ["y"], epsilon=epsilon)
-            graph = make.make_graph([twin], "chain", ends[0], ends[1], weights)
-            engines.append(Engine(make.make_model(graph, ir_version=8, opset_imports=[make.make_opsetid("", 15)])))
-        return np.asarray(engines[0].run({"x": np.ascontiguousarray(v)[None]})[0][0])
+        return np.asarray(engine.run({"x": np.ascontiguousarray(v)[None], **feeds})[0][0])
 
     return Link(node, x, axis, apply, np.sign(operands[0]))
+
+
+@functools.lru_cache(maxsize=8)
+def _batch_norm_engine(element_type: int, epsilon: float) -> Engine:
+    """Only onnxruntime knows in which order it rounds."""
+    *inputs, output = (helper.make_tensor_value_info(name, element_type, None) for name in "xabcdy")
+    node = helper.make_node("BatchNormalization", list("xabcd"), ["y"], epsilon=epsilon)
+    graph = helper.make_graph([node], "chain", inputs, [output])
+    return Engine(helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 15)]))

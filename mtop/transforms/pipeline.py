@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import onnx
 import onnx_ir as ir
 
-from mtop.graph.edit import Editor
+from mtop.graph.edit import Editor, without_collection
 from mtop.graph.load import ModelLike, load, source_name
 from mtop.kernels.base import MtopError, about
 from mtop.runtime.lowering import annotate
@@ -63,7 +63,7 @@ class Pipeline:
             context.outcome = self.outcomes[name]
             context.outcome.declined.clear()
             before = context.outcome.changes
-            with about(self._source), about(name):
+            with about(self._source), about(name), without_collection():
                 PASSES[name](context)
             idle += 1
             if context.outcome.changes > before:

@@ -52,9 +52,12 @@ class Pair:
         """The rows of the site that tells more channels apart."""
         return self.rows[self.b.chain.channels > self.a.chain.channels]
 
-    def forced(self, levels: Array) -> Array:
-        """What the second site gives at the first one's levels."""
-        return np.ascontiguousarray(self.b.values(self.like_b(levels + self.offset)))
+    def forced(self, levels: Array, x: Array | None = None) -> Array:
+        """What the second site gives at the first one's levels, or NaN where both would pass that on from x."""
+        values = np.ascontiguousarray(self.b.values(self.like_b(levels + self.offset)))
+        if x is not None and self.a.keeps_nan and self.b.keeps_nan:
+            values[self.like_b(x != x)] = np.nan
+        return values
 
 
 def _rearranged(stack: Array, source: Site, perm: Sequence[int], target: Site, target_perm: Sequence[int]) -> Array:
@@ -113,6 +116,7 @@ class _Aligner:
         self.a, self.b, self.pilot = a, b, for_inputs(b.network, pilot)
         self.pairs: dict[Site, Pair] = {}  # by the first site
         self.taken: set[Site] = set()
+        self.order = {site: k for k, site in enumerate(b.sites)}
         self.children: dict[Site | int, list[Site]] = {}
         for site in b.sites:
             for parent in site.parents:
@@ -149,10 +153,8 @@ class _Aligner:
     def _matches(self, site: Site, anchors: set[Site | int]) -> Iterator[list[_Match]]:
         """The candidates, in groups by how many sites lie between them and the anchors."""
         layer: set[Site | int] = anchors
-        order = {other: k for k, other in enumerate(self.b.sites)} if len(anchors) > 1 else None
         for _ in range(_MOST_SKIPPED + 1):
-            free = list(dict.fromkeys(c for p in layer for c in self.children.get(p, ()) if c not in self.taken))
-            free = sorted(free, key=order.__getitem__) if order else free
+            free = sorted({c for p in layer for c in self.children.get(p, ())} - self.taken, key=self.order.__getitem__)
             yield [_match(site, b, self.levels[site], self.levels[b]) for b in free if b.size == site.size]
             layer = set(free)
 

@@ -57,8 +57,10 @@ def at_pair(pair: Pair, flip: Flip | None, found: Probe, pairs: Sequence[Pair]) 
             "axis",
             f"{pair.b.name} takes its channels from axis {pair.b.stairs.axis} of {show_shape(pair.b.shape)}, which is another axis than in the original",
         )
-    spread = 4 * max(len(bad), found.other_sums.sum()) > len(groups.a) or not found.probed.any()
-    if spread and (earlier := _in_parent(pair.a.parents, pairs)):
+    affected = max(len(bad), int(found.other_sums.sum()))
+    spread = 4 * affected > len(groups.a) or not found.probed.any()
+    # A correct graph may move a bias on to the next layer, so that is blamed only for a fault in several channels.
+    if (earlier := _in_parent(pair.a.parents, pairs)) and (earlier.kind == "scale" or spread or affected > 2):
         return earlier
     if found.other_sums.any():
         channels = np.unique(groups.channel[found.other_sums])

@@ -131,7 +131,7 @@ class Comparison:
         failing, flipping = np.zeros((2, tally.samples), bool)
         theirs = free
         if not all(np.array_equal(levels[k], _levels(pair, free[k])) for k, pair in enumerate(pairs)):
-            forced = [pair.forced(found) for pair, found in zip(pairs, levels, strict=True)]
+            forced = [pair.forced(found, x) for pair, found, x in zip(pairs, levels, ours, strict=False)]
             theirs = self._forced.run_stack([*inputs, *forced])
             allowed = functools.cache(lambda: self._allowed(stacks))
             for k, pair in enumerate(pairs):

@@ -41,6 +41,8 @@ class Site:
         self.size, (self.channels, self.steps) = math.prod(shape), stairs.thresholds.shape
         self.parents: frozenset[Site | int] = frozenset()  # the nearest sites upstream, and inputs by position
         self.at_input = False  # whether it quantizes a graph input, with no sum in between
+        quantizer = quantizers.QuantizerNode.of(node)
+        self.keeps_nan = quantizer is not None and not quantizer.is_sign().all()
         self._prepared = Thresholds(stairs.thresholds)
 
     @property

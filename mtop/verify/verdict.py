@@ -19,15 +19,8 @@ _MOST_INPUT_TIES = 0.01  # the share of a user's own values that may land on a t
 def conclude(report: Report, comparison: Comparison, tally: Tally, findings: Findings, own_data: bool) -> None:
     """Fill in a report."""
     a, b, pairs, probes = comparison.a, comparison.b, comparison.pairs, findings.probes
-    for pair, flips in zip(pairs, tally.flips, strict=True):
-        share = flips.rounding / (pair.a.size * tally.samples)
-        if own_data and pair.a.at_input and share > _MOST_INPUT_TIES:
-            report.notes.append(
-                f"{share:.1%} of the given input values land on ties of {pair.a.name}, which is over 1%"
-            )
-            flips.faults, flips.rounding = flips.faults + flips.rounding, 0
-            flips.first_fault = flips.first_fault or flips.first_rounding
-            tally.failing = max(tally.failing, tally.flipping)
+    if own_data and not _first_fault(comparison, tally, findings):  # a replayed input is often full of ties
+        _count_frequent_input_ties(report, pairs, tally)
     report.layers = [_layer(*parts, tally.samples) for parts in zip(pairs, tally.flips, probes, strict=True)]
     if pairs:
         report.coverage = sum(int(f.reached.sum()) for f in tally.flips) / sum(f.reached.size for f in tally.flips)
@@ -65,6 +58,16 @@ def conclude(report: Report, comparison: Comparison, tally: Tally, findings: Fin
     thorough = pairs and not any(report.unpaired.values()) and all(found.probed.all() for found in probes)
     if not thorough and not any(output.varies for output in tally.outputs) and (tally.samples > 1 or not own_data):
         report.verdict = "inconclusive"
+
+
+def _count_frequent_input_ties(report: Report, pairs: Sequence[Pair], tally: Tally) -> None:
+    """Ties that real data keeps landing on are faults."""
+    for pair, flips in zip(pairs, tally.flips, strict=True):
+        share = flips.rounding / (pair.a.size * tally.samples)
+        if pair.a.at_input and share > _MOST_INPUT_TIES:
+            report.notes.append(f"{share:.1%} of the given values land on ties of {pair.a.name}, which is over 1%")
+            flips.faults, flips.first_fault = flips.rounding, flips.first_rounding
+            flips.rounding, tally.failing = 0, tally.flipping
 
 
 def plain_verdict(outputs: Sequence[OutputTally]) -> str:
