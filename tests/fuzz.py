@@ -14,6 +14,7 @@ from onnx import helper, numpy_helper
 
 import mtop
 from bench import networks
+from mtop.runtime.part import Part
 
 _NUMBERS = [-(2**40), -5, -1, 0, 1, 2, 3, 7, 64, 2**31, 2**62]
 _DTYPES = ["f2", "f4", "f8", "u1", "i4", "i8", "?"]
@@ -27,7 +28,7 @@ def _shape(rng, shape):
 
 def _mutate(rng, model):
     graph = model.graph
-    nodes = [node for node in graph.node if node.domain]
+    nodes = [node for node in graph.node if node.domain or rng.random() < 0.3]
     node, kind = nodes[rng.integers(len(nodes))], rng.integers(6)
     weights = [tensor for tensor in graph.initializer if tensor.name in node.input]
     if kind == 0 and weights:
@@ -64,12 +65,24 @@ def _mutate(rng, model):
         )
 
 
-def _native_models():
-    """Lowered graphs, for mutations that reach the native ops past the checks at load."""
+def _native_nodes():
+    """Each native node as a model of its own, so that mutations reach it past the checks at load."""
     for form in networks.FORMS:
-        session = mtop.Session(networks.small(form))
-        yield session._main.part.proto()
-        yield mtop.prepare(networks.small(form))
+        program = mtop.Session(networks.small(form))._main
+        for part in (program.part, program._as_written.part):
+            for node in part.nodes:
+                if node.domain == "ai.onnx.contrib":
+                    model = Part(part.model, node.inputs[:1], node.outputs).proto()
+                    model.graph.input[0].name = model.graph.node[0].input[0] = "x"
+                    model.graph.ClearField("value_info")
+                    model.graph.output[0].ClearField("type")
+                    yield model
+
+
+def _run_file(model, feeds, original, seed):
+    mtop.Session(model, threads=2).run(None, feeds)
+    if seed % 10 == 0:
+        mtop.verify(original, mtop.transform(model), samples=2)
 
 
 def _run_native(model, feeds):
@@ -84,25 +97,24 @@ def _run_native(model, feeds):
 
 def main(count, first=0):
     faulthandler.enable()
-    files, natives, outcomes = (
-        [networks.small(form) for form in networks.FORMS],
-        list(_native_models()),
-        collections.Counter(),
-    )
+    kinds, outcomes = ([networks.small(form) for form in networks.FORMS], list(_native_nodes())), collections.Counter()
     for seed in range(first, first + count):
         rng, model, native = np.random.default_rng(seed), onnx.ModelProto(), seed % 2
-        model.CopyFrom((files, natives)[native][rng.integers(4 + 4 * native)])
+        original = kinds[native][rng.integers(len(kinds[native]))]
+        model.CopyFrom(original)
         for _ in range(rng.integers(0, 3)):
             _mutate(rng, model)
-        shape, stated = (1, 3, 10, 10), model.graph.input[0].type.tensor_type
+        stated = model.graph.input[0].type.tensor_type
+        shape = [dim.dim_value for dim in stated.shape.dim]
         if rng.random() < 0.5:
-            shape = _shape(rng, shape)
+            shape, free = _shape(rng, shape), rng.random() < 0.5
             stated.ClearField("shape")
-            for info in model.graph.value_info[:: rng.integers(1, 3)]:
-                info.type.tensor_type.ClearField("shape")
+            # With no rank, onnxruntime 1.18's own Conv would abort on a wrong one, so files always state it.
+            for n in shape if not native or rng.random() < 0.5 else ():
+                stated.shape.dim.add(dim_value=None if free else n)
         feeds = {"x": rng.integers(0, 2, shape).astype(helper.tensor_dtype_to_np_dtype(stated.elem_type))}
         try:
-            _run_native(model, feeds) if native else mtop.Session(model, threads=2).run(None, feeds)
+            _run_native(model, feeds) if native else _run_file(model, feeds, original, seed)
             outcomes["ran"] += 1
         except mtop.MtopError:
             outcomes["refused"] += 1

@@ -65,6 +65,7 @@ BAD_MODELS = {
     "axis": (layer("y = q.MultiThreshold <axis = 4> (x, t)"), "axis 4 .* is out of range"),
     "rounding mode": (layer('y = q.Quant <rounding_mode = "NEAR"> (x, one, one, one)'), "'NEAR' is not one of"),
     "window": (layer("y = q.Im2Col <kernel_size = [9, 9], stride = [1, 1]> (x)"), "does not fit"),
+    "weight rank": (layer("y = Conv(x, one)"), r"node 'Conv_0'.*\(1, 3, 2, 4\), \(\), do not fit"),
     "shapes": (layer("y = MatMul(x, t)"), "node 'MatMul_0'"),
 }
 

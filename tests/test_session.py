@@ -85,6 +85,14 @@ def test_samples_never_mix(body, opset):
     assert_same(session.run(None, {"x": x})[0], wanted)
 
 
+def test_an_input_that_nothing_reads():
+    session = mtop.Session(
+        graph("(float[2,3] x, float[2,3] z) => (y) { m = Abs(x) n = Neg(x) a = Mul(m, m) y = Add(a, n) }")
+    )
+    x = RNG.standard_normal((5, 2, 3), F)
+    assert_same(session.run(None, {"x": x, "z": x})[0], (x * x - x).reshape(10, 3))
+
+
 def test_several_inputs_of_which_one_is_shared():
     session = mtop.Session(
         graph("(float[1,3] x, float[1,3] b, float[3,2] t) => (y, s) { s = Add(x, b) y = q.MultiThreshold(s, t) }")

@@ -152,11 +152,10 @@ def test_ties_in_a_replayed_input_do_not_mask_the_fault():
 
 
 def test_nan_that_both_graphs_pass_on():
-    text = "(float[1,50] x) => (y) {{ a = {}(x, k) y = q.Quant(a, one, zero, four) }}"
-    models = [graph(text.format(op), k=k, one=1, zero=0, four=4) for op, k in (("Mul", 1 / 3), ("Div", 3))]
-    x = np.nextafter(np.arange(50, dtype=F)[None] % 7 * 3 + F(1.5), F(0))
-    x = np.concatenate([x, RNG.standard_normal((99, 50), F)])
-    x[0, 0] = np.nan
+    text = "(float[1,50] x) => (y) { a = Mul(x, k) y = q.Quant(a, one, zero, four) }"
+    models = [graph(text, k=k, one=1, zero=0, four=4) for k in (1, 1 + 2**-23)]
+    x = RNG.standard_normal((8, 50), F)
+    x[0, :2] = np.nan, 0.5  # the flip makes the levels forced
     assert mtop.verify(*models, x).verdict == "rounding"
 
 
@@ -196,6 +195,13 @@ def test_channels_that_nothing_reads():
     report = mtop.verify(graph(text, t=t, w=w), dead)
     assert (report.verdict, "zero weights" in str(report)) == ("close", True)
     assert mtop.verify(graph(text, t=t, w=w), live).verdict == "different"
+
+
+def test_many_unread_channels_do_not_stop_the_pairing():
+    text = "(float[1,9] x) => (y) { m = q.MultiThreshold(x, t) y = MatMul(m, w) }"
+    t, read = np.sort(RNG.standard_normal((9, 7), F)), np.arange(9)[:, None] > 5
+    w = np.ones((9, 2), F) * read
+    assert len(mtop.verify(graph(text, t=t, w=w), graph(text, t=np.where(read, t, F(-np.inf)), w=w)).layers) == 1
 
 
 def scaled(factor, tail="Identity(s)"):

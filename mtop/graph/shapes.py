@@ -5,7 +5,7 @@ import functools
 import onnx
 import onnx_ir as ir
 
-from mtop.graph.values import constant, dims, operand, rank, standard_op, static_shape, subgraphs
+from mtop.graph.values import constant, dims, operand, rank, show_shape, standard_op, static_shape, subgraphs
 from mtop.kernels.base import MtopError
 
 _LARGEST_SHAPE_OPERAND = 256  # elements; larger constants do not steer shapes
@@ -30,10 +30,25 @@ def infer(node: ir.Node, opsets: dict[str, int]) -> None:
     inputs = [value for value in node.inputs if value is not None and value.name]
     if schema(node.op_type, opset, node.domain) is None or any(value.type is None for value in inputs):
         return
+    _check_ranks(node)
     for output, (kind, shape) in zip(node.outputs, _ask_onnx(node, opset, inputs), strict=True):
         output.type, output.shape = kind or output.type, shape
     if node.outputs and node.outputs[0].shape is None and (size := _rank_despite_unknown_lengths(node)) is not None:
         node.outputs[0].shape = ir.Shape([None] * size)
+
+
+def _check_ranks(node: ir.Node) -> None:
+    """ONNX's inference lets these through, or in older releases crashes on them."""
+    shapes = [dims(value) for value in node.inputs if value is not None]
+    if standard_op(node) in ("Conv", "ConvTranspose"):
+        ranks = {len(shape) for shape in shapes[:2] if shape is not None}
+        fits = len(ranks) < 2 and min(ranks, default=3) >= 3
+    elif standard_op(node) == "BatchNormalization":
+        fits = len({shape for shape in shapes[1:] if shape is not None and None not in shape}) < 2
+    else:
+        return
+    if not fits:
+        raise MtopError(f"its inputs, of shapes {', '.join(map(show_shape, shapes))}, do not fit together")
 
 
 def _rank_despite_unknown_lengths(node: ir.Node) -> int | None:

@@ -105,7 +105,7 @@ def widen(part: Part, model: onnx.ModelProto) -> None:
 def loop(model: onnx.ModelProto) -> None:
     """Put the graph inside a Loop: the same bits as one call for each sample, without Python in between.
 
-    The inputs keep their order. They and the outputs gain a leading axis, and the first input is its length.
+    The inputs keep their order. They and the outputs gain a leading axis, whose length is a new first input and last output.
     """
     body, graph = onnx.GraphProto(), model.graph
     body.CopyFrom(graph)
@@ -135,6 +135,7 @@ def loop(model: onnx.ModelProto) -> None:
         body.node.append(helper.make_node("Identity", [name], [f"{name} on"]))
         body.output.insert(k, helper.make_tensor_value_info(f"{name} on", kind, []))
     results = [f"{carried} out", *(info.name for info in graph.output)]
+    graph.output.append(helper.make_tensor_value_info(results[0], whole, []))
     graph.node.append(helper.make_node("Loop", [count, "", count], results, body=body))
 
 

@@ -26,20 +26,31 @@ _pooled: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 class Engine:
     def __init__(self, model: onnx.ModelProto, threads: int = 1, pack_weights: bool = False) -> None:
-        self._output_names, self._pack_weights = [output.name for output in model.graph.output], pack_weights
-        data = serialize(model)
-        self._session = _in_onnxruntime(_open, data, threads, pack_weights)
+        self._output_names = [output.name for output in model.graph.output]
+        # If nothing reads some node's output, onnxruntime 1.18's memory plan gives wrong values from the second run.
+        made, read = _made_and_read(model.graph)
+        settings = serialize(model), pack_weights, made <= read
+        self._session = _in_onnxruntime(_open, threads, *settings)
         self.input_names = [info.name for info in self._session.get_inputs()]
-        self._data = data if threads > 1 else b""
         if threads > 1:
+            self._settings = settings
             _pooled.add(self)
 
     def run(self, feeds: Mapping[str, Array]) -> list[Array]:
         if self._session is None:
-            self._session = _in_onnxruntime(_open, self._data, 1, self._pack_weights)
+            self._session = _in_onnxruntime(_open, 1, *self._settings)
         # The public `run` checks the feeds again, which costs a tenth of a small model's time.
         results: list[Array] = _in_onnxruntime(self._session._sess.run, self._output_names, feeds, None)
         return results
+
+
+def _made_and_read(graph: onnx.GraphProto) -> tuple[set[str], set[str]]:
+    made = {name for node in graph.node for name in node.output}
+    read = {"", *(name for node in graph.node for name in node.input), *(output.name for output in graph.output)}
+    for body in (a.g for node in graph.node for a in node.attribute if a.type == a.GRAPH):
+        inner = _made_and_read(body)
+        made, read = made | inner[0], read | inner[1]
+    return made, read
 
 
 def _in_onnxruntime(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -58,10 +69,11 @@ def _in_onnxruntime(function: Callable[..., Any], *arguments: Any) -> Any:
         _inside.pop(thread, None)
 
 
-def _open(data: bytes, threads: int, pack_weights: bool) -> Any:
+def _open(threads: int, data: bytes, pack_weights: bool, plan_memory: bool) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = _FATAL_ONLY
+    options.enable_mem_pattern = plan_memory
     add_ops(options, pack_weights)
     return onnxruntime.InferenceSession(data, options, ["CPUExecutionProvider"], enable_fallback=0)
 

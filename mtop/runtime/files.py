@@ -84,7 +84,7 @@ def _read(path: Path) -> Any:
         TokenError,
     ) as error:
         if re.search("pickle|Python objects", str(error)):
-            raise MtopError("not a .npy or .npz file of plain numbers; pickles are never loaded") from error
+            raise MtopError("not a whole .npy or .npz file of plain numbers; pickles are never loaded") from error
         raise MtopError(f"not a whole .npy, .npz or ONNX .pb file: {error}") from error
 
 

@@ -142,4 +142,4 @@ class Program:
             feeds = {name: stack[:, 0] for name, stack in zip(self.inputs, stacks, strict=True)}
             return [y[:, None] for y in self.engine("wide", 1).run(feeds)]
         engine = self.engine("loop", 1)
-        return engine.run(dict(zip(engine.input_names, (np.array(count, np.int64), *stacks), strict=True)))
+        return engine.run(dict(zip(engine.input_names, (np.array(count, np.int64), *stacks), strict=True)))[:-1]

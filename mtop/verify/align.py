@@ -92,11 +92,11 @@ def _layouts(a: Site, b: Site) -> Iterator[tuple[tuple[int, ...], tuple[int, ...
 def _match(a: Site, b: Site, ours: Array, theirs: Array) -> _Match:
     """The layout in which two sites agree best."""
     picks = (
-        np.random.default_rng(0).integers(ours.size, size=_SCORED_ELEMENTS)
-        if ours.size > _SCORED_ELEMENTS
-        else np.arange(ours.size)
+        np.random.default_rng(0).integers(ours.size, size=_SCORED_ELEMENTS) if ours.size > _SCORED_ELEMENTS else None
     )
-    where = np.unravel_index(picks, ours.shape)
+    where = np.unravel_index(np.arange(ours.size) if picks is None else picks, ours.shape)
+    live = np.broadcast_to(a.live, ours.shape)[where]  # a channel that nothing reads may hold anything
+    where = tuple(index[live] for index in where) if live.any() else where
     x, best = ours[where].astype(np.float64), None
     for perms in _layouts(a, b):
         y = Pair(a, b, *perms).like_a(theirs)[where].astype(np.float64)

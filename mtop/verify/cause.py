@@ -27,7 +27,7 @@ _MOST_SWAPPED = 64
 
 
 class Cause(NamedTuple):
-    kind: str  # tie, axis, swap, row, threshold, scale, bias, weights, shape, nan or unknown
+    kind: str  # tie, axis, swap, row, threshold, scale, bias, weights, inexact, shape, nan or unknown
     text: str
     pair: Pair | None = None  # an earlier pair, if the fault lies there
 
@@ -65,6 +65,8 @@ def at_pair(pair: Pair, flip: Flip | None, found: Probe, pairs: Sequence[Pair]) 
     if found.other_sums.any():
         channels = np.unique(groups.channel[found.other_sums])
         return Cause("weights", f"the weights before this layer differ, in {_listed(channels)}")
+    if not len(bad) and found.loses_exactness and found.probed.all():
+        return Cause("inexact", "the original's sum is exact, and the transformed graph's is subject to rounding")
     if not len(bad):
         return Cause("unknown", "the thresholds agree as far as they could be probed, so what feeds this layer differs")
     gaps = _gaps(pair, found)

@@ -18,7 +18,7 @@ def render(report: Any) -> str:
         undefined=jinja2.StrictUndefined,
     )
     boundaries = report.first.boundaries if report.first else None
-    stairs = _stairs(boundaries["original"], boundaries["transformed"]) if boundaries else None
+    stairs = _stairs(boundaries["original"], boundaries["transformed"], report.first.levels) if boundaries else None
     bars = _bars(report.layers)
     return environment.get_template("report.html").render(
         report=report, stairs=stairs, bars=bars, width=WIDTH, height=HEIGHT
@@ -53,10 +53,10 @@ def _bars(layers: Sequence[Any]) -> dict[str, Any]:
     return {"bars": bars, "across": across, "up": [(height(10**n), f"{10**n:,}") for n in range(decades + 1)]}
 
 
-def _stairs(ours: list[float], theirs: list[float]) -> dict[str, Any] | None:
-    """Both step functions, around the boundary where they are farthest apart."""
+def _stairs(ours: list[float], theirs: list[float], levels: list[int] | None) -> dict[str, Any] | None:
+    """Both step functions, around the boundary between the two levels, or else where they are farthest apart."""
     gaps = [abs(a - b) if math.isfinite(a - b) else 0 for a, b in zip(ours, theirs, strict=False)]
-    worst = gaps.index(max(gaps))
+    worst = max(0, min(*levels, len(gaps) - 1)) if levels else gaps.index(max(gaps))
     window = slice(max(0, worst - _MARGIN_STEPS), worst + _MARGIN_STEPS + 1)
     shown = [x for x in (*ours[window], *theirs[window]) if abs(x) < 1e30]
     if not shown:
@@ -79,7 +79,10 @@ def _stairs(ours: list[float], theirs: list[float]) -> dict[str, Any] | None:
         )
         return f"M0 {HEIGHT - up(level):.1f}{''.join(steps)}H{WIDTH}"
 
+    between = (ours[worst] + theirs[worst]) / 2
+    marked = zip(("original", "transformed"), levels or (), strict=False) if left < between < right else ()
     return {
+        "marks": [(kind, WIDTH * (between - left) / (right - left), up(n)) for kind, n in marked if low <= n <= high],
         "original": path(ours),
         "transformed": path(theirs),
         "across": [(WIDTH * k / 4, f"{left + (right - left) * k / 4:.5g}") for k in range(5)],

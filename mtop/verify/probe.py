@@ -99,6 +99,7 @@ class Probe:
     other_sums: Array  # where the roots are sums that do not agree
     wrong: Array  # by group and step: where a reachable input beside that boundary gets another level
     fault: Flip | None
+    loses_exactness: bool  # whether only the second root is subject to rounding
     tie: Flip | None  # a true difference, but within rounding
 
 
@@ -191,7 +192,19 @@ def probe(pair: Pair, groups: Groups, roots: Sequence[Root], seen: Sequence[Arra
     both_stuck = stuck[0] & stuck[1] & (a.level_span()[0][groups.a] + pair.offset == b.level_span()[0][groups.b])
     probed = (related & (varies[0] | stuck[0])) | both_stuck | ~groups.live
     other_sums = finite & ~related & ~probed & (a.is_sum and b.is_sum)
-    return Probe(groups, ours, theirs, gain, shift, probed, other_sums, wrong, first(beyond), first(ties))
+    return Probe(
+        groups,
+        ours,
+        theirs,
+        gain,
+        shift,
+        probed,
+        other_sums,
+        wrong,
+        first(beyond),
+        a.is_exact and not b.is_exact,
+        first(ties),
+    )
 
 
 def _widened(root: Root, groups: Groups, allowed: Array | None) -> tuple[Array, Array]:

@@ -50,6 +50,7 @@ class Difference:
     sample: int | None = None
     channel: int | None = None
     boundaries: dict[str, list[float]] | None = None  # of that channel in both graphs
+    levels: list[int] | None = None  # in the original and in the transformed graph
 
 
 @dataclass

@@ -101,7 +101,7 @@ def _first_fault(comparison: Comparison, tally: Tally, findings: Findings) -> Di
         flip = flips.first_fault or found.fault
         if flip or found.other_sums.any():
             why = cause.at_pair(pair, flip, found, pairs)
-            at_tie = flip and why.kind == "unknown" and cause.tie(pair, flip)
+            at_tie = flip and why.kind in ("unknown", "inexact") and cause.tie(pair, flip)
             return _at_pair(pairs, k, flip, at_tie or why, found)
     sampled = next(filter(None, (output.mismatch for output in tally.outputs)), None)
     if mismatch := sampled or findings.mismatch:
@@ -133,6 +133,7 @@ def _at_pair(pairs: Sequence[Pair], k: int, flip: Flip | None, why: cause.Cause,
     group = int(np.argmax(candidates * (1 + found.wrong.any(axis=1))))
     boundaries = {"original": found.ours[group].tolist(), "transformed": found.theirs[group].tolist()}
     first = Difference(pairs[k].a.name, pairs[k].b.name, detail, why.kind, why.text, k, sample, channel, boundaries)
+    first.levels = [flip.ours, flip.theirs] if flip else None
     return first if why.pair is None else _blamed_on(why.pair, pairs, first)
 
 
