@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 import os
 import subprocess
 import sys
@@ -18,6 +19,13 @@ from bench.variants import DTYPES, LAYOUTS, PROCESSORS, STEPS, environment, targ
 
 LARGE = 1 << 25  # 128 MiB of float32, in and out
 PEER_ELEMENTS = 1 << 18  # some peers need memory for every comparison; staying in cache only favours them
+FIRST_CALL = """
+import time, numpy
+from mtop import multithreshold
+start = time.perf_counter()
+multithreshold(numpy.ones((9, 64, 99), "f"), numpy.ones((64, 255), "f"))
+print(time.perf_counter() - start)
+"""
 RNG = np.random.default_rng(0)
 
 
@@ -93,7 +101,7 @@ def threshold_nodes(count, raw, shape):
     names = ["x", *(f"v{k}" for k in range(1, count)), "y"]
     ours = [
         helper.make_node("MultiThreshold", [a, "t"], [b], domain="qonnx.custom_op.general", axis=1)
-        for a, b in zip(names, names[1:], strict=False)
+        for a, b in itertools.pairwise(names)
     ]
     relus = [helper.make_node("Relu", node.input[:1], node.output) for node in ours]
     return peers.model_of(ours, [numpy_helper.from_array(raw, "t")], shape), peers.model_of(relus, [], shape)
@@ -122,10 +130,11 @@ def overheads():
         race(functools.partial(mtop.Session(model, threads=n).run, None, {"x": x}), seconds=1)[0] for n in (1, 2)
     )
     row("two threads over one at 255 thresholds, op", f"{one / two:.2f}x")
-    code = "import numpy, time; from mtop import multithreshold as f; t = time.time(); f(numpy.ones((9, 64, 99), 'f'), numpy.ones((64, 255), 'f')); print(time.time() - t)"
     with tempfile.TemporaryDirectory() as folder:
         for what in ("the first call ever", "the first call of a later process"):
-            seconds = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"MTOP_CACHE_DIR": folder})
+            seconds = subprocess.check_output(
+                [sys.executable, "-c", FIRST_CALL], env=os.environ | {"MTOP_CACHE_DIR": folder}
+            )
             row(what, f"{float(seconds):.3f} s")
 
 

@@ -153,9 +153,8 @@ def main():
         )
     for peer, label in (("workaround", "standard ops"), ("qonnx", "qonnx")):
         gains = [r[peer] / r["mtop"] for r in results.values() if not np.isnan(r[peer])]
-        print(
-            f"\nSpeed-up over {label}: {statistics.geometric_mean(gains):.1f} in the geometric mean, at least {min(gains):.1f}"
-        )
+        mean = statistics.geometric_mean(gains)
+        print(f"\nSpeed-up over {label}: {mean:.1f} in the geometric mean, at least {min(gains):.1f}")
     if arguments.chart:
         keys = {"mtop": "mtop", "mtop, per sample of a data set": "set", "standard ops": "workaround", "qonnx": "qonnx"}
         series = {label: [r[key] for r in results.values()] for label, key in keys.items()}

@@ -36,8 +36,9 @@ def test_demo(cli):
 
 
 def test_help_imports_nothing_heavy():
-    code = "import sys; from mtop.cli import main; main(['--help'], standalone_mode=False); assert 'numpy' not in sys.modules"
-    assert "verify" in python(code).stdout
+    code = "import sys; from mtop.cli import main; main(['--help'], standalone_mode=False); print(*sys.modules)"
+    words = python(code).stdout.split()
+    assert ("verify" in words, "numpy" in words) == (True, False)
 
 
 def test_run_saves_outputs_and_inner_tensors_and_scores(cli, files):

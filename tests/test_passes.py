@@ -45,7 +45,8 @@ def apply(name, model, special=(np.inf, -np.inf), **options):
 
 def test_set_channel_axis():
     text = """(float[1,2,3] x, float[1,A,B] z) => (a, b, c) {
-        a = q.MultiThreshold <data_layout = "NHWC"> (x, t) b = q.MultiThreshold(x, one) c = q.MultiThreshold <axis = -1> (z, t) }"""
+        a = q.MultiThreshold <data_layout = "NHWC"> (x, t) b = q.MultiThreshold(x, one)
+        c = q.MultiThreshold <axis = -1> (z, t) }"""
     result, _ = apply("set-channel-axis", graph(text, t=np.eye(3, dtype=F), one=T))
     assert [(a["axis"], a["data_layout"]) for a in map(attributes, result.graph.node)] == [
         (2, "NWC"),
@@ -109,7 +110,8 @@ def test_absorb_bias_declines(outputs, b, stated, options, reason):
 
 def arithmetic(body, shape="2,3"):
     text = f"""(float[{shape}] x, float[{shape}] z) => (y) {{
-        nx = Neg(x) nz = Neg(z) m = q.MultiThreshold(x, t) s = q.MultiThreshold <out_scale = 2.0, out_bias = -3.0> (x, t) {body} }}"""
+        nx = Neg(x) nz = Neg(z) m = q.MultiThreshold(x, t)
+        s = q.MultiThreshold <out_scale = 2.0, out_bias = -3.0> (x, t) {body} }}"""
     return graph(text, t=T, zero=0, one=1, minus_zero=-0.0, nearly=1 + 2**-23, tiny=1e-45, ones=np.ones((4, 1, 3), F))
 
 
@@ -229,7 +231,8 @@ def test_move_transposes_never_adds_one(model):
 def test_fold_constants():
     text = """(float[N,4] x) => (y, c) {
         a, b = Split(w) r = q.Quant(a, one, zero, four) u = Transpose(r) c = Add(b, b)
-        s = Shape(x) n = Gather(s, index) to = Concat <axis = 0> (free, n) flat = Reshape(x, to) y = MatMul(flat, u) }"""
+        s = Shape(x) n = Gather(s, index) to = Concat <axis = 0> (free, n)
+        flat = Reshape(x, to) y = MatMul(flat, u) }"""
     model = graph(
         text,
         w=np.arange(16, dtype=F).reshape(4, 4) - 1.7,

@@ -96,7 +96,8 @@ def test_a_thread_that_outlives_the_main_one():
         + """
     def later():
         threading.main_thread().join()
-        print((session.run(None, {"x": x})[0] == wanted).all(), mtop.multithreshold(np.tile(x, 9), [-99], threads=2).all())
+        counts = mtop.multithreshold(np.tile(x, 9), [-99], threads=2)
+        print((session.run(None, {"x": x})[0] == wanted).all(), counts.all())
     threading.Thread(target=later).start()
     """
     )
@@ -158,7 +159,8 @@ def test_beside_the_other_ops_of_onnxruntime_extensions(first):
         import sys, numpy as np, onnx, onnxruntime, mtop
         from tests.helpers import graph
         sys.modules["torch"] = None  # slow to import, and optional
-        model = graph("(float[1,2] x) => (y) {{ m = q.MultiThreshold(x, t) y = ai.onnx.contrib.Triple(m) }}", t=[[0, 1]])
+        text = "(float[1,2] x) => (y) {{ m = q.MultiThreshold(x, t) y = ai.onnx.contrib.Triple(m) }}"
+        model = graph(text, t=[[0, 1]])
         model.graph.output[0].type.tensor_type.elem_type = 1
         if {first}:
             mtop.Session(graph("(float[1] x) => (y) {{ y = Relu(x) }}"))

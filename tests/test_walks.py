@@ -1,6 +1,7 @@
 """Every walk, at sizes around the vector widths, between pages that fault when touched."""
 
 import ctypes
+import itertools
 import mmap
 import platform
 
@@ -39,7 +40,7 @@ def check_walk(walk, steps, dtype, shapes):
         tree = guarded(np.zeros(launch.table_bytes, np.uint8), number % 2)
         launch.prepare.call(launch.params, 0, table.ctypes.data, tree.ctypes.data, 0, 0, 0)
         cuts = sorted([0, *rng.integers(0, x.size, number % 3).tolist(), x.size])
-        for begin, end in reversed(list(zip(cuts, cuts[1:], strict=False))):
+        for begin, end in reversed(list(itertools.pairwise(cuts))):
             if begin < end:
                 launch.kernel.call(launch.params, tree.ctypes.data, x.ctypes.data, y.ctypes.data, inner, begin, end)
                 assert (y.ravel()[:begin] == 99).all()
@@ -107,7 +108,7 @@ def test_on_other_processors(processor):
     chosen = "(walks and not other_processors and not benchmarked) or test_float16_rounds or test_quant_matches"
     code = f"""
         import pytest, mtop.kernels.vectors as vectors
-        assert vectors.VECTOR_BYTES == {dict(avx512=64, avx2=32, portable=16)[processor]}
+        assert vectors.VECTOR_BYTES == { {"avx512": 64, "avx2": 32, "portable": 16}[processor] }
         raise SystemExit(pytest.main(["-q", "-x", "-p", "no:cacheprovider", "-k", "{chosen}"]))
     """
     python(code, **environment(processor))

@@ -119,8 +119,9 @@ def _read_external(tensor: onnx.TensorProto, folder: Path) -> None:
 
 def _tensors(part: onnx.ModelProto | onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.TensorProto]:
     if isinstance(part, onnx.ModelProto):
-        for body in (part.graph, *part.functions):
-            yield from _tensors(body)
+        yield from _tensors(part.graph)
+        for function in part.functions:
+            yield from _tensors(function)
         return
     yield from getattr(part, "initializer", ())
     for node in part.node:

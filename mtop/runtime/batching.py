@@ -105,7 +105,7 @@ def widen(part: Part, model: onnx.ModelProto) -> None:
 def loop(model: onnx.ModelProto) -> None:
     """Put the graph inside a Loop: the same bits as one call for each sample, without Python in between.
 
-    The inputs keep their order. They and the outputs gain a leading axis, whose length is a new first input and last output.
+    Inputs and outputs gain a leading axis, whose length is a new first input and last output.
     """
     body, graph = onnx.GraphProto(), model.graph
     body.CopyFrom(graph)

@@ -46,17 +46,16 @@ def tie(pair: Pair, flip: Flip) -> Cause | None:
     if (scale.dtype.type(flip.x) / scale + zero) % 1 != (0.5 if halfway else 0):
         return None
     other = pair.b.op if QuantizerNode.of(pair.b.node) else "the threshold"
-    rules = f"{pair.a.op} {_TIE_RULES[quantizer.formula.rounding]}, {other} rounds {'up' if flip.theirs > flip.ours else 'down'}"
+    direction = "up" if flip.theirs > flip.ours else "down"
+    rules = f"{pair.a.op} {_TIE_RULES[quantizer.formula.rounding]}, {other} rounds {direction}"
     return Cause("tie", f"the input is exactly on a boundary; {rules}")
 
 
 def at_pair(pair: Pair, flip: Flip | None, found: Probe, pairs: Sequence[Pair]) -> Cause:
     groups, bad = found.groups, np.flatnonzero(found.wrong.any(axis=1))
     if min(pair.a.channels, pair.b.channels) > 1 and (pair.rows[0] != pair.rows[1]).any():
-        return Cause(
-            "axis",
-            f"{pair.b.name} takes its channels from axis {pair.b.stairs.axis} of {show_shape(pair.b.shape)}, which is another axis than in the original",
-        )
+        place = f"axis {pair.b.stairs.axis} of {show_shape(pair.b.shape)}"
+        return Cause("axis", f"a wrong axis: the thresholds run along {place}, and not as in the original")
     affected = max(len(bad), int(found.other_sums.sum()))
     spread = 4 * affected > len(groups.a) or not found.probed.any()
     # A correct graph may move a bias on to the next layer, so that is blamed only for a fault in several channels.
@@ -86,9 +85,10 @@ def at_pair(pair: Pair, flip: Flip | None, found: Probe, pairs: Sequence[Pair]) 
     moved = np.abs(gaps[group]) > 0.5 * np.abs(np.nan_to_num(gaps[group, steps], posinf=0, neginf=0)).max()
     if len(steps) == 1 and moved.sum() <= 1:
         ours = found.ours[group, steps[0]]
+        theirs = ours + gaps[group, steps[0]]
         return Cause(
             "threshold",
-            f"threshold {steps[0]} of channel {channel} lies at {ours + gaps[group, steps[0]]:.6g}, not {ours:.6g}{others}",
+            f"threshold {steps[0]} of channel {channel} lies at {theirs:.6g}, not {ours:.6g}{others}",
         )
     if moved.sum() > 1 and len(set(np.sign(gaps[group, moved]))) == 1:
         return Cause(

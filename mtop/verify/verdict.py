@@ -46,7 +46,7 @@ def conclude(report: Report, comparison: Comparison, tally: Tally, findings: Fin
                 report.first = _at_pair(pairs, k, flip, why, found)
             if pair.a.at_input and not (own_data and flips.rounding):
                 report.notes.append(
-                    f"{pair.b.name} breaks ties of the graph input differently; only generated inputs or probes hit them"
+                    f"{pair.b.name} breaks the input's ties differently; only generated inputs or probes hit them"
                 )
     report.differing_samples = tally.flipping
     report.verdict = "rounding" if report.first else plain_verdict(tally.outputs)
