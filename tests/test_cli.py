@@ -58,6 +58,24 @@ def test_run_saves_outputs_and_inner_tensors_and_scores(cli, files):
     assert not Path("no.npz").exists()
 
 
+@pytest.mark.parametrize(
+    ("body", "classes", "status", "wanted"),
+    [
+        ("v, y = TopK(x, two)", [2, 0, 0], 0, "2 of 3"),
+        ("y = Identity(x)", np.eye(3)[[2, 0, 0]], 0, "2 of 3"),
+        ("s = ReduceMax <axes = [1]> (x) y = q.BipolarQuant(s, one)", [[1, 0, 0]], 0, "2 of 3"),
+        ("y = Identity(x)", [2, 0, 3], 2, "not classes from 0 to 2"),
+        ("y = Identity(x)", [2, 0, 0.5], 2, "whole numbers"),
+        ("y = ReduceMax <axes = [1]> (x)", [1, 0, 0], 2, "names no class"),
+    ],
+)
+def test_accuracy(cli, body, classes, status, wanted):
+    onnx.save(graph(f"(float[1,3] x) => (y) {{ {body} }}", two=np.int64([2]), one=1), "m.onnx")
+    np.save("x.npy", [[0, 1, 2], [-1, -2, -3], [0, 0.5, 0]])
+    np.save("labels.npy", classes)
+    assert wanted in cli("run", "m.onnx", "-i", "x.npy", "--labels", "labels.npy", status=status).output
+
+
 def test_run_without_inputs_says_so(cli, files):
     result = cli("run", "a.onnx")
     assert ("generated" in result.stderr, "float32 (1, 5)" in result.stdout) == (True, True)

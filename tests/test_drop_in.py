@@ -77,7 +77,8 @@ def test_patch_and_undo(monkeypatch):
     early.multithreshold = stock  # as FINN's layers import it
     monkeypatch.setitem(sys.modules, "early", early)
     with mtop.patch_qonnx() as patch:
-        assert mtop.patch_qonnx() is patch
+        with mtop.patch_qonnx() as inner:
+            assert inner is patch
         late.multithreshold = qonnx_module.multithreshold
         monkeypatch.setitem(sys.modules, "late", late)
         assert early.multithreshold is late.multithreshold is not stock

@@ -114,6 +114,32 @@ def test_a_free_batch_axis_is_the_graphs_own(count):
     )
 
 
+def test_rows_of_a_free_batch_have_the_bits_of_single_ones():
+    model = graph("(float[N,784] x) => (y) { y = MatMul(x, w) }", w=RNG.standard_normal((784, 10), F))
+    session, x = mtop.Session(model), RNG.standard_normal((9, 784), F)
+    wanted = np.concatenate([session.run(None, {"x": row[None]})[0] for row in x])
+    for _ in range(2):
+        assert_same_bits(session.run(None, {"x": x})[0], wanted)
+
+
+def test_free_and_fixed_batch_axes_and_a_shared_row():
+    text = "(float[N,3] x, float[1,3] b, float[1,2] t) => (y) { s = Add(x, b) y = q.MultiThreshold(s, t) }"
+    x, b = RNG.standard_normal((2, 5, 3), F)
+    assert_same(run(graph(text), x=x, b=b, t=TABLE[:1])[0], definition(x + b, TABLE[:1]))
+
+
+def test_a_loop_whose_carried_value_grows():
+    text = """(float[1,4] x, int64 n, bool c) => (z, sizes) {
+        z, sizes = Loop (n, c, x) <body = l (int64 i, bool go, float[1,4] v) => (bool on, float[A,4] u, int64 size) {
+            on = Identity(go) u = Concat <axis = 0> (v, v) size = Size(v) }> }"""
+    assert run(graph(text), x=np.ones((1, 4), F), n=np.array(3), c=np.array(True))[1].tolist() == [4, 8, 16]
+
+
+def test_thresholds_after_one_of_onnxruntimes_own_ops():
+    model = graph("(float[1,3] x) => (y) { g = com.microsoft.Gelu(x) y = q.MultiThreshold(g, t) }", t=TABLE)
+    assert_same(run(model, x=F([[0.5, 9, -9]]))[0], F([[1, 2, 1]]))
+
+
 def test_stale_shapes_and_an_opset_from_the_future():
     model = graph(LAYER, onnx.defs.onnx_opset_version(), t=TABLE, two=2)
     model.ir_version = onnx.IR_VERSION

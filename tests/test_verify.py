@@ -163,7 +163,8 @@ def test_pooling_that_moved_across_a_threshold():
     pool, t = "MaxPool <kernel_shape = [2, 2], strides = [2, 2]>", np.sort(RNG.standard_normal((3, 7), F))
     first = graph(f"(float[1,3,4,4] x) => (y) {{ p = {pool} (x) m = q.MultiThreshold(p, t) y = Mul(m, k) }}", t=t, k=2)
     text = f"""(float[1,3,4,4] x) => (y) {{ a = Transpose <perm = [0, 2, 3, 1]> (x)
-        m = q.MultiThreshold <axis = 3> (a, t) s = Mul(m, k) b = Transpose <perm = [0, 3, 1, 2]> (s) y = {pool} (b) }}"""
+        m = q.MultiThreshold <axis = 3> (a, t) s = Mul(m, k)
+        b = Transpose <perm = [0, 3, 1, 2]> (s) y = {pool} (b) }}"""
     last = graph(text, t=t, k=2)
     for models in ((first, last), (last, first)):
         report = mtop.verify(*models)

@@ -100,11 +100,13 @@ def _ask_onnx(
 
 
 def type_subgraph_inputs(node: ir.Node) -> None:
-    """Give a Loop's or Scan's body the element types that it leaves unstated."""
+    """Give a body the element types that it leaves unstated. What a Loop carries may change its lengths."""
     for body in subgraphs(node):
-        for inner, outer in zip(body.inputs, node.inputs, strict=False):
+        for k, (inner, outer) in enumerate(zip(body.inputs, node.inputs, strict=False)):
             if inner.type is None and outer is not None:
                 inner.type = outer.type
+            if node.op_type == "Loop" and k >= 2 and inner.shape is not None:
+                inner.shape = ir.Shape([None] * inner.shape.rank())
 
 
 def _infer_from_subgraphs(node: ir.Node) -> None:

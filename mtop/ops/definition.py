@@ -15,6 +15,7 @@ from mtop.kernels.base import Array, DType, MtopError
 from mtop.kernels.launch import Launch
 
 NATIVE_DOMAIN = "ai.onnx.contrib"  # where onnxruntime-extensions puts the ops that it is given
+MICROSOFT_DOMAIN = "com.microsoft"  # onnxruntime's own ops
 Attributes = dict[str, Any]
 
 _KINDS = {

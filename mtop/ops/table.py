@@ -6,7 +6,7 @@ from mtop.graph import shapes
 from mtop.graph.edit import Editor
 from mtop.kernels.base import MtopError
 from mtop.ops import hardware, multithreshold, quantizers, simple, windows
-from mtop.ops.definition import NATIVE_DOMAIN, Op
+from mtop.ops.definition import MICROSOFT_DOMAIN, NATIVE_DOMAIN, Op
 
 OPS = (
     multithreshold.MULTITHRESHOLD,
@@ -27,7 +27,7 @@ OPS = (
 NATIVES = (multithreshold.NATIVE, quantizers.NATIVE, windows.PATCHES, windows.DEPTHWISE)
 
 _BY_NAME = {(domain, name): op for op in OPS for domain in op.domains for name in op.names}
-_ONNXRUNTIME_DOMAINS = ("com.microsoft", NATIVE_DOMAIN)  # left for onnxruntime to judge
+_ONNXRUNTIME_DOMAINS = (MICROSOFT_DOMAIN, NATIVE_DOMAIN)  # left for onnxruntime to judge
 
 
 def definition(node: ir.Node) -> Op | None:
@@ -52,6 +52,9 @@ def expand(editor: Editor, node: ir.Node, op: Op) -> list[ir.Node]:
         raise MtopError(f"it takes {' or '.join(map(str, op.inputs))} inputs, not {len(node.inputs)}")
     if not node.outputs or not all(output.name for output in node.outputs):
         raise MtopError("an output is missing")
+    for value in node.inputs:
+        if value is not None and value.type is None:  # from an op that ONNX does not know; a wrong guess fails at load
+            value.dtype = ir.DataType.FLOAT
     built = op.expand(editor.at(node), node, op.read(node))
     results = [built] if isinstance(built, ir.Value) else list(built)
     if len(results) != len(node.outputs):

@@ -15,21 +15,7 @@ from mtop.ops.ranges import RESHAPES
 from mtop.runtime.part import Part
 
 # Only ops that give each element the same bits wherever it lies in the tensor.
-_ELEMENTWISE = (
-    "Add",
-    "Sub",
-    "Mul",
-    "Div",
-    "Neg",
-    "Abs",
-    "Relu",
-    "Clip",
-    "Cast",
-    "Floor",
-    "Ceil",
-    "Round",
-    "Sign",
-)
+_ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Relu", "Clip", "Cast")
 _PER_IMAGE = (
     "Conv",
     "MaxPool",

@@ -1,5 +1,6 @@
 """`execute_onnx`: qonnx's signature and results, from a cache of sessions that is keyed by content."""
 
+import contextlib
 import threading
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +12,7 @@ from mtop.graph.load import ModelLike, load, source_name, unwrap
 from mtop.graph.values import constant, dtype_of, is_numeric, static_shape, values_by_name
 from mtop.kernels.base import Array, MtopError, about
 from mtop.ops.simple import DEBUG_MARKER
+from mtop.runtime.lowering import annotate
 from mtop.runtime.session import Session
 
 _MOST_MODELS = 8
@@ -25,6 +27,9 @@ class _Runner:
         self.key = span, given, default_axis
         self.outputs = [info.name for info in proto.graph.output]
         model = load(proto, default_axis)
+        if span != slice(None):
+            with contextlib.suppress(MtopError):  # nodes outside the span need not be runnable
+                annotate(model)
         self.values = {name: value for name, value in values_by_name(model).items() if value.graph is model.graph}
         self.markers = {
             name: str(node.outputs[0].name)
@@ -76,7 +81,9 @@ class _Runner:
     def _unrun(self, name: str, feeds: Mapping[str, Any]) -> Array | None:
         """A tensor that these nodes do not compute. As in qonnx, one that is not known either holds zeros."""
         value = self.values[name]
-        data, shape = constant(value), static_shape(value)
+        if value.is_graph_input() and value.is_graph_output() and name not in feeds:
+            raise MtopError(f"no value was given for the input {name!r}")
+        data, shape = constant(value) if value.is_initializer() else None, static_shape(value)
         if name in feeds or data is not None:
             return feeds[name] if name in feeds else np.array(data)
         return np.zeros(shape, dtype_of(value)) if shape is not None and is_numeric(value) else None

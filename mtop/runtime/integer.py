@@ -28,11 +28,11 @@ from mtop.graph.values import (
 from mtop.kernels.base import Array
 from mtop.kernels.windows import Window
 from mtop.ops import quantizers
+from mtop.ops.definition import MICROSOFT_DOMAIN
 from mtop.ops.multithreshold import ThresholdNode, add_threshold
 from mtop.ops.ranges import RESHAPES, Range, Ranges, range_of
 from mtop.ops.windows import PATCHES, TO_NCHW, TO_NHWC, add_depthwise, add_patches, window_of
 
-_MICROSOFT = "com.microsoft"
 _FEWEST_MULTIPLICATIONS = 1 << 16  # below this, setting an integer product up costs more than it saves
 _PAIR_LIMIT = 32767  # without VNNI, two neighbouring uint8 x int8 products are added in 16 bits
 
@@ -174,7 +174,7 @@ class _Rewriter:
             return None
         geometry = {"kernel_shape": window.kernel, "strides": window.strides, "pads": window.pads}
         image, shape = self._ordered(x, TO_NHWC), tuple(shape[k] for k in TO_NHWC)
-        stored = self.editor.custom(_MICROSOFT, "NhwcMaxPool", [image], geometry, np.uint8, shape)
+        stored = self.editor.custom(MICROSOFT_DOMAIN, "NhwcMaxPool", [image], geometry, np.uint8, shape)
         return x._replace(stored=stored, perm=TO_NCHW)
 
     def _conv(self, node: ir.Node, x: Codes) -> Sums | None:
@@ -265,7 +265,7 @@ class _Rewriter:
             # Always a bias: adding +0 turns the -0 of a negative unit into the +0 that a float sum gives.
             shape = [*list(stored.shape or ())[:-1], matrix.shape[1]]
             return editor.custom(
-                _MICROSOFT,
+                MICROSOFT_DOMAIN,
                 "MatMulIntegerToFloat",
                 [*inputs, (start + 0.0).astype(np.float32)],
                 {},

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from mtop.graph.load import ModelLike, load, source_name
 from mtop.graph.values import name_of, standard_op, values_by_name
 from mtop.kernels.base import MtopError, about
+from mtop.ops.definition import MICROSOFT_DOMAIN
 from mtop.ops.ranges import PRODUCTS, Ranges
 from mtop.runtime.integer import with_integer_products
 from mtop.runtime.lowering import lower
@@ -44,7 +45,8 @@ class Network:
     @functools.cached_property
     def inexact_sums(self) -> set[str]:
         """The results that depend on the order of summation: on packing, batch size or thread count."""
-        sums = (node.outputs[0] for node in self.model.graph.all_nodes() if standard_op(node) in _SUMS)
+        nodes = self.model.graph.all_nodes()
+        sums = (node.outputs[0] for node in nodes if standard_op(node) in _SUMS or node.domain == MICROSOFT_DOMAIN)
         return {name_of(value) for value in sums if not self.ranges.is_exact(value)}
 
     @functools.cached_property

@@ -48,6 +48,7 @@ class Patch:
             module.MultiThreshold,
             module.multithreshold,
         )
+        self.requests = 0
         self._methods = self._op.execute_node, self._op.get_nodeattr_types
         self._op.execute_node = lambda op, context, graph: self._execute(op.onnx_node, context)
         self._op.get_nodeattr_types = lambda op: {**self._methods[1](op), "axis": ("i", False, _NO_AXIS)}
@@ -74,7 +75,9 @@ class Patch:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.undo()
+        self.requests -= 1
+        if not self.requests:  # an inner `with` leaves an outer patch in place
+            self.undo()
 
 
 def patch_qonnx(*, default_axis: int | None = None) -> Patch:
@@ -82,4 +85,5 @@ def patch_qonnx(*, default_axis: int | None = None) -> Patch:
     if not _active:
         _active.append(Patch(default_axis))
     _active[0].default_axis = default_axis
+    _active[0].requests += 1
     return _active[0]

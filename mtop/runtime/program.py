@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from mtop.graph.values import dims, dtype_of, is_numeric, name_of, static_shape
+from mtop.graph.values import dims, dtype_of, is_numeric, name_of
 from mtop.kernels.base import Array, MtopError, about
 from mtop.ops.ranges import RESHAPES
 from mtop.runtime import batching
@@ -57,17 +57,10 @@ class Program:
         return batching.keeps_samples_apart(self.part)
 
     @functools.cached_property
-    def takes_batches(self) -> bool:
-        """Whether the graph has a free batch axis. Its sums are then done a whole chunk at a time."""
-        return self.separable and all(static_shape(value) is None for value in self.part.inputs)
-
-    @functools.cached_property
     def _batch(self) -> int:
         """How many samples to run as one real batch, or 0 to run them one at a time in a Loop."""
         made = (node.outputs[0] for node in self.part.nodes if node.op_type not in RESHAPES)
         fitting = _BATCH_BYTES // max(map(_bytes, (*self.part.outputs, *made)))
-        if self.takes_batches:
-            return max(1, fitting)
         return fitting if self.separable and not self._inexact and fitting >= _SMALLEST_BATCH else 0
 
     @functools.cached_property

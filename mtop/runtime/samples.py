@@ -65,9 +65,12 @@ class Samples:
         self.count = max((len(stack) for stack in self.stacks), default=1)
         # The batch length that the stacked inputs have, by which outputs are joined again.
         self.batch = next((stack.shape[1:2] for stack in self.stacks if len(stack) == self.count), ())
-        for value, stack in zip(inputs, self.stacks, strict=True):
-            shared = len(stack) == 1 and (stack.shape[1:2] != self.batch or stack.ndim < 3)
-            if len(stack) != self.count and not shared:
+        for k, (value, stack) in enumerate(zip(inputs, self.stacks, strict=True)):
+            if len(stack) == self.count or (len(stack) == 1 and _is_table(value)):
+                continue
+            if self.batch == (1,) and stack.shape[:2] == (1, self.count) and (dims(value) or (0,))[0] is None:
+                self.stacks[k] = stack[0][:, None]  # a free batch axis beside fixed ones
+            elif len(stack) > 1 or (stack.shape[1:2] == self.batch and stack.ndim > 2):
                 raise MtopError(
                     f"{source}: input {value.name!r} has {len(stack)} samples, but another has {self.count}"
                 )
@@ -101,6 +104,11 @@ class Samples:
         if self.count == 1:
             return shape
         return (self.count * shape[0], *shape[1:]) if shape and shape[0] in (1, *self.batch) else (self.count, *shape)
+
+
+def _is_table(value: ir.Value) -> bool:
+    """Whether an input holds thresholds, whose first axis is no batch axis even if it has length 1."""
+    return any(index == 1 and reader.op_type.startswith("MultiThreshold") for reader, index in value.uses())
 
 
 def _as_stack(array: Array, value: ir.Value) -> Array:

@@ -29,7 +29,8 @@ class TensorInfo(NamedTuple):
     @classmethod
     def of(cls, value: ir.Value) -> "TensorInfo":
         shape = [n if isinstance(n, int) else n.value for n in value.shape or ()]
-        return cls(name_of(value), shape, f"tensor({(value.dtype or ir.DataType.UNDEFINED).name.lower()})")
+        kind = f"tensor({(value.dtype or ir.DataType.UNDEFINED).name.lower()})"
+        return cls(name_of(value), shape, f"seq({kind})" if isinstance(value.type, ir.SequenceType) else kind)
 
 
 class Session:
@@ -89,14 +90,18 @@ class Session:
         program = self._program(output_names) if output_names else self._main
         samples = Samples(self._network.inputs, arrays, source or self._network.name)
         free = all((dims(value) or (1,))[0] is None for value in self._network.inputs)
-        if free and arrays and program.separable and samples.stacks[0].shape[1] > program.chunk:
+        most = 1 if self._network.inexact_sums else program.chunk  # sums that round would depend on the batch
+        if free and arrays and program.separable and samples.stacks[0].shape[1] > most:
             samples.split_free_batch()
         return samples
 
     def stream(self, samples: Samples, output_names: Sequence[str] | None = None) -> Iterator[tuple[int, list[Array]]]:
         """Yield each chunk's first sample number and its results, in order and in bounded memory."""
         program = self._program(output_names) if output_names else self._main
-        size = program.chunk if program.takes_batches else min(program.chunk, -(-samples.count // self._threads))
+        size = min(program.chunk, -(-samples.count // self._threads))
+        for value in program.part.outputs if samples.count > 1 else ():
+            if value.type is not None and not isinstance(value.type, ir.TensorType):
+                raise MtopError(f"{value.name!r} is not a tensor, so its samples cannot be stacked")
         shapes = None
 
         def run(span: tuple[int, int]) -> tuple[int, list[Array]]:
