@@ -23,6 +23,7 @@ _KINDS = [
     "MultiThreshold",
     "MultiThreshold",
     "MatMul",
+    "MaxPool",
 ]
 
 
@@ -67,7 +68,11 @@ class RandomGraph:
         shape, inputs = x.shape[1:], [name]
         if op.endswith("Quant") and np.isnan(x).any():  # thresholds count NaN as 0
             op = "Neg"
-        if op in _BINARY:
+        if op == "MaxPool" and (len(shape) != 3 or shape[2] < 2 or np.isnan(x).any()):
+            op = "Relu"
+        if op == "MaxPool":
+            stated, y = {"kernel_shape": [2]}, np.maximum(x[..., 1:], x[..., :-1])
+        elif op in _BINARY:
             other = rng.choice([n for n in names if self.values[n].shape == x.shape])
             data = self.values[other] if rng.random() < 0.3 else self._numbers(shape, [0, 1, 1, -1, 0.5, -0.3, 3, 2])
             inputs.append(other if data is self.values[other] else self._constant(data))

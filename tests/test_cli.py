@@ -165,6 +165,14 @@ def test_transform_names_a_guilty_pass_and_writes_nothing(cli, files, monkeypatc
     assert not Path("t.onnx").exists()
 
 
+def test_transform_allows_for_nan_entering_a_quantizer(cli):
+    onnx.save(
+        graph("(float[1,4] x) => (float[1,4] y) { r = Sqrt(x) y = q.Quant(r, s, z, n) }", s=0.5, z=0, n=3), "m.onnx"
+    )
+    assert "outputs identical" in cli("transform", "m.onnx", "-o", "t.onnx").stdout
+    cli("verify", "m.onnx", "t.onnx", status=1)
+
+
 def test_transform_with_a_random_op(cli):
     onnx.save(
         graph("(float[1,4] x) => (float[1,4] y) { r = RandomNormalLike(x) s = Add(x, r) y = Mul(s, one) }", one=1),

@@ -311,6 +311,8 @@ def chained(body, outputs="y"):
         ("a = BatchNormalization(x, g, p, g, p) v = Clip(a, low, high)", ["Mul"]),
         ("a = Mul(x, c) b = Relu(a) v = MaxPool <kernel_shape = [2, 1]> (b)", ["Mul", "MaxPool"]),
         ("a = Transpose <perm = [0, 2, 1, 3]> (x) b = Mul(a, along) v = Transpose <perm = [0, 2, 1, 3]> (b)", []),
+        ("a = Relu(x) b = MaxPool <kernel_shape = [2, 1]> (a) v = Mul(b, c)", ["Relu", "MaxPool", "Mul"]),
+        ("a = Sigmoid(x) v = Add(a, c)", ["Sigmoid"]),
         ("s = Conv(x, w, p) v = Mul(s, c)", ["Conv"]),
         ("a = Add(x, along) v = Add(a, c)", ["Add"]),
     ],

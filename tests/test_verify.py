@@ -244,9 +244,57 @@ def test_constant_outputs_show_nothing_unless_every_activation_was_probed():
 def test_inputs_follow_a_label_unless_the_data_belies_it():
     text = "(float[1,30] x) => (y) { y = q.MultiThreshold(x, t) }"
     fractional, whole = graph(text, t=[[2.5, 7.2]]), set_label(graph(text, t=[[3, 8]]), "x", "UINT4")
-    report = mtop.verify(fractional, whole)
+    assert mtop.verify(fractional, whole).verdict == "different"  # only the original's label counts
+    report = mtop.verify(set_label(fractional, "x", "UINT4"), whole)
     assert (report.verdict, "UINT4" in report.inputs) == ("identical", True)
     assert mtop.verify(fractional, whole, np.full((1, 30), 2.7, F)).verdict == "different"
+
+
+def test_integer_inputs_span_what_they_can_be():
+    table = RNG.standard_normal((100, 2), F)
+    lookups = [
+        graph("(int64[1,9] x) => (y) { y = Gather(t, x) }", t=t) for t in (table, np.vstack([table[:99], table[:1]]))
+    ]
+    assert mtop.verify(*lookups).verdict == "different"
+    assert (
+        mtop.verify(*(graph(f"(int32[1,9] x) => (y) {{ y = {op}(x) }}") for op in ("Identity", "Abs"))).verdict
+        == "different"
+    )
+
+
+def test_random_ops_of_another_kind():
+    text = "(float[1,4] x) => (y) {{ r = RandomNormalLike <scale = {}> (x) y = Add(x, r) }}"
+    assert [mtop.verify(graph(text.format(1.0)), graph(text.format(s))).verdict for s in (1.0, 2.0)] == [
+        "identical",
+        "different",
+    ]
+
+
+def test_a_huge_element_excuses_nothing_in_the_others():
+    text = "(float[1,8] x) => (y) { s = Mul(x, k) y = Add(s, mask) }"
+    assert mtop.verify(*(graph(text, k=k, mask=[0, 0] + [-1e9] * 6) for k in (1, 1.001))).verdict == "different"
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1 + 2**-20, "rounding"), (1.003, "different")])
+def test_deep_float_layers_do_not_excuse_a_scale(factor, verdict):
+    layers = " ".join(f"p{k} = MatMul(v{k}, w{k}) v{k + 1} = Relu(p{k})" for k in range(5))
+    weights = {f"w{k}": np.random.default_rng(k).standard_normal((128, 128), F) / 8 for k in range(5)}
+    tail = "s = Mul(v5, k) a, b = Split <axis = 1> (s) y = q.Quant(b, step, zero, eight)"
+    text = f"(float[1,128] v0) => (y) {{ {layers} {tail} }}"
+    models = [graph(text, k=k, step=0.03, zero=0, eight=8, **weights) for k in (1, factor)]
+    assert mtop.verify(*models, samples=2000).verdict == verdict
+
+
+def test_a_squashing_function_that_went_into_the_thresholds():
+    front, w = "(float[1,9] x) => (y) { p = MatMul(x, w)", RNG.standard_normal((9, 4), F)
+    original = graph(f"{front} s = Sigmoid(p) y = q.Quant(s, step, zero, four) }}", w=w, step=0.125, zero=0, four=4)
+    edges = (np.arange(7) + 0.5) / 8
+    absorbed = graph(
+        f"{front} m = q.MultiThreshold(p, t) y = Mul(m, step) }}", w=w, step=0.125, t=[np.log(edges / (1 - edges))]
+    )
+    report = mtop.verify(original, absorbed)
+    assert (report.ok, report.layers[0].probed) == (True, 1)
+    assert mtop.verify(original, edited(absorbed, "MultiThreshold", 0, add((0, 6), 1e-3))).verdict == "different"
 
 
 def test_free_lengths_and_inputs_of_another_shape():

@@ -5,13 +5,15 @@ from typing import Any
 
 import click
 import onnx
+import onnx_ir as ir
 
 from mtop.cli.progress import progress_bars
-from mtop.graph.load import has_external_data
+from mtop.graph.load import ModelLike, has_external_data, load
 from mtop.graph.save import save
 from mtop.kernels.base import printable
 from mtop.transforms.context import Outcome
 from mtop.transforms.pipeline import Pipeline
+from mtop.transforms.quant_to_thresholds import with_nan_as_lowest_level
 from mtop.verify.api import verify
 from mtop.verify.report import Report
 
@@ -29,9 +31,18 @@ def transform(
     def pipeline() -> Pipeline:
         return Pipeline(model, passes or None, default_axis=default_axis, **options)
 
-    def check(result: onnx.ModelProto) -> Report:
+    def compare(original: ModelLike, result: onnx.ModelProto) -> Report:
         with progress_bars() as advance:
-            return verify(model, result, inputs or None, atol=0, rtol=0, default_axis=default_axis, progress=advance)
+            return verify(original, result, inputs or None, atol=0, rtol=0, default_axis=default_axis, progress=advance)
+
+    def check(result: onnx.ModelProto) -> Report:
+        report = compare(model, result)
+        if _kept_every_value(report):
+            return report
+        reference = load(model, default_axis)  # the one difference that conversion is allowed
+        with_nan_as_lowest_level(reference)
+        again = compare(ir.to_proto(reference), result)
+        return again if _kept_every_value(again) else report
 
     first = pipeline()
     result = first.run()

@@ -15,7 +15,7 @@ from mtop.kernels.base import Array
 from mtop.kernels.function import multithreshold
 from mtop.ops.multithreshold import MULTITHRESHOLD, ThresholdNode
 from mtop.ops.ranges import PRODUCTS, Range, Ranges
-from mtop.transforms.chain import Chain
+from mtop.transforms.chain import APPROXIMATE, Chain
 from mtop.transforms.context import Context, Declined, axis_of, replace_threshold, write_threshold
 from mtop.transforms.staircase import MOST_THRESHOLDS
 
@@ -33,6 +33,8 @@ def run(context: Context) -> None:
 
 def _can_go(value: ir.Value, moves_data: bool) -> bool:
     """Whether the node that makes a value disappears once the thresholds have absorbed it."""
+    if standard_op(value.producer()) in APPROXIMATE:
+        return False
     if sole_reader(value):
         return True
     only_thresholds = all(MULTITHRESHOLD.defines(reader) and index == 0 for reader, index in value.uses())

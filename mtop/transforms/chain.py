@@ -17,7 +17,17 @@ from mtop.ops.ranges import RESHAPES, clip_limits
 from mtop.runtime.engine import Engine
 from mtop.transforms.bisection import first_true
 
-_UFUNCS = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}
+_UFUNCS = {
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Div": np.divide,
+    "Max": np.maximum,
+    "Min": np.minimum,
+}
+_SQUASHES: dict[str, Callable[[Array], Array]] = {"Sigmoid": lambda v: 1 / (1 + np.exp(-v)), "Tanh": np.tanh}
+# Here numpy may differ from onnxruntime in the last bits, or on NaN: near enough to probe, not to absorb.
+APPROXIMATE = ("Max", "Min", *_SQUASHES)
 _PER_CHANNEL = (*_UFUNCS, "BatchNormalization")
 
 
@@ -59,10 +69,12 @@ class Chain:
     @classmethod
     def _walk(cls, end: ir.Value, axis: int | None, passes: Callable[[ir.Value, bool], bool]) -> "Chain":
         links: list[Link] = []
-        value, at = end, axis
+        value, at, direction = end, axis, np.ones(1)
         while (link := _link(value, at)) and passes(value, link.apply is None):
+            if link.node.op_type == "MaxPool" and not (direction > 0).all():
+                break  # behind a falling function, the pool's largest value is the smallest
             links.append(link)
-            value, at = link.source, link.axis
+            value, at, direction = link.source, link.axis, direction * link.direction
         moves = [link for link in reversed(links) if link.apply is None]
         if len(moves) == len(links) or not _cancel(moves, value, end):
             while links and links[-1].apply is None:
@@ -144,13 +156,15 @@ def _link(value: ir.Value, axis: int | None) -> Link | None:
     if shape is None or value.dtype not in (ir.DataType.FLOAT, ir.DataType.DOUBLE):
         return None
     if op in _UFUNCS:
-        return _binary(node, axis)
+        return _binary(node, axis) if len(node.inputs) == 2 else None
     x = node.inputs[0]
     if x is None or x.shape is None:
         return None
     if op in ("Relu", "Clip") and (limits := clip_limits(node)):
         low, high = map(dtype_of(x).type, limits)
         return Link(node, x, axis, lambda v: np.minimum(np.maximum(v, low), high))
+    if op in _SQUASHES:
+        return Link(node, x, axis, lambda v: np.asarray(_SQUASHES[op](v.astype(np.float64)), v.dtype))
     if op == "Neg":
         return Link(node, x, axis, np.negative, -1)
     if op == "BatchNormalization":

@@ -64,6 +64,9 @@ def run(context: Context) -> None:
     for node in editor.model.graph.all_nodes():  # meets the transposes that it adds further on
         if _perm(node.outputs[0] if node.outputs else None) is None or node.outputs[0].const_value is not None:
             continue
+        if node.outputs[0].dtype == ir.DataType.FLOAT16:
+            context.decline(node, "onnxruntime rounds float16 at a Transpose, and not between the ops around it")
+            continue
         y = _merge(context, node)
         perm = _perm(y)
         if perm is None:

@@ -9,9 +9,10 @@ import numpy as np
 import onnx_ir as ir
 
 from mtop.graph.edit import Editor
-from mtop.graph.values import dims, operand, rank
+from mtop.graph.values import dims, dtype_of, operand, rank
 from mtop.kernels.base import Array
 from mtop.ops.quantizers import BIPOLAR_QUANT, QUANT, QuantizerNode
+from mtop.runtime.lowering import annotate
 from mtop.transforms.context import Context, Declined, write_threshold
 from mtop.transforms.staircase import Lattice, Staircase
 from mtop.transforms.zero_sign import Reach, zero_sign_reach
@@ -61,3 +62,14 @@ def _convert(editor: Editor, quantizer: QuantizerNode) -> ir.Value:
         if (numbers != neutral).any():
             y = editor.op(op, y, spread(numbers))
     return y
+
+
+def with_nan_as_lowest_level(model: ir.Model) -> None:
+    """Make each Quant take NaN as thresholds do: the reference for a graph that feeds one NaN."""
+    annotate(model)
+    context = Context(Editor(model))
+    for node in context.nodes():
+        if QUANT.defines(node) and context.editor.opset >= 9 and dtype_of(x := operand(node, 0)).kind == "f":
+            node.replace_input_with(
+                0, context.editor.op("Where", context.editor.op("IsNaN", x), np.array(-np.inf, dtype_of(x)), x)
+            )

@@ -1,5 +1,6 @@
 """Pair the activations of two graphs by their place in the graph and by their values, never by name."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
@@ -29,6 +30,8 @@ class Pair:
     perm_a: tuple[int, ...]  # of the axes that are longer than 1
     perm_b: tuple[int, ...]
     offset: int = 0
+    # If the levels were too even to tell the layouts apart: levels that are the same in all that fitted.
+    safe_levels: Array | None = None
 
     def like_a(self, stack: Array) -> Array:
         """A stack in the second site's layout, rearranged into the first's."""
@@ -97,17 +100,17 @@ def _match(a: Site, b: Site, ours: Array, theirs: Array) -> _Match:
     where = np.unravel_index(np.arange(ours.size) if picks is None else picks, ours.shape)
     live = np.broadcast_to(a.live, ours.shape)[where]  # a channel that nothing reads may hold anything
     where = tuple(index[live] for index in where) if live.any() else where
-    x, best = ours[where].astype(np.float64), None
+    x, matches = ours[where].astype(np.float64), []
     for perms in _layouts(a, b):
         y = Pair(a, b, *perms).like_a(theirs)[where].astype(np.float64)
         offset = 0 if a.steps == b.steps else int(np.median(y - x))
         equal, spread = float((y - offset == x).mean()), x.std() * y.std()
         correlation = 1.0 if equal == 1 else float(((x - x.mean()) * y).mean() / spread) if spread else 0.0
-        if best is None or correlation + equal > best.correlation + best.equal:
-            best = _Match(correlation, equal, Pair(a, b, *perms, offset))
-        if equal == 1:
-            break
-    assert best is not None
+        matches.append(_Match(correlation, equal, Pair(a, b, *perms, offset)))
+    best, places = max(matches, key=lambda m: m.correlation + m.equal), np.arange(b.size).reshape(1, *b.shape)
+    rivals = (m.pair for m in matches if m is not best and m.equal == best.equal == 1)
+    if any((rival.like_a(places) != best.pair.like_a(places)).any() for rival in rivals):
+        return best._replace(pair=dataclasses.replace(best.pair, safe_levels=ours[0, ...]))
     return best
 
 

@@ -19,6 +19,7 @@ from mtop.runtime.samples import Samples, convert
 # For generated inputs. A batch of 1 would hide a free length that was taken for 1.
 _FREE_BATCH, _FREE_LENGTH = 2, 32
 _LARGEST_WHOLE_BATCH = 64
+_DISTRIBUTION = ("mean", "scale", "low", "high")
 _SCAN_ELEMENTS = 1 << 22
 
 
@@ -96,25 +97,29 @@ def _same_data(shape: tuple[int, ...], value: ir.Value) -> tuple[int, ...]:
 
 
 def fix_random_ops(network: Network) -> bool:
-    """Give the k-th random op of either graph the same fixed values, so that the rest can be compared."""
+    """Give random ops fixed values, by their order and distribution, so that the rest can be compared."""
     nodes = [node for node in network.model.graph if standard_op(node).startswith(("RandomNormal", "RandomUniform"))]
-    for k, y in enumerate(node.outputs[0] for node in nodes):
+    for k, node in enumerate(nodes):
+        y, stated = (
+            node.outputs[0],
+            [(name, a.value) for name, a in sorted(node.attributes.items()) if name in _DISTRIBUTION],
+        )
         if (shape := static_shape(y)) is not None:
-            y.const_value = ir.Tensor(np.asarray(np.random.default_rng(k).random(shape), dtype_of(y)), name=y.name)
+            rng = np.random.default_rng([k, *repr((node.op_type.removesuffix("Like"), stated)).encode()])
+            y.const_value = ir.Tensor(np.asarray(rng.random(shape), dtype_of(y)), name=y.name)
     return bool(nodes)
 
 
-def input_labels(original: Network, other: Network, samples: Samples | None) -> list[str | None]:
-    """Each input's narrowest integer datatype label, unless the user's data shows it to be false."""
-    labels: list[str | None] = []
-    for k, pair in enumerate(zip(original.inputs, other.inputs, strict=True)):
-        stated = {text: limits for value in pair if (limits := integer_range(text := label(value)))}
-        text = min(stated, key=lambda name: stated[name][1] - stated[name][0], default=None)
-        if text is not None and samples is not None:
-            stack = samples.stacks[k]
-            step = max(1, _SCAN_ELEMENTS // stack[0].size)
-            text = text if all(holds(text, stack[at : at + step]) for at in range(0, len(stack), step)) else None
-        labels.append(text)
+def input_labels(original: Network, samples: Samples | None) -> list[str | None]:
+    """Each input's integer datatype label, unless the user's data shows it to be false.
+
+    Only the original's count: a transformed graph must not narrow what it is tested on.
+    """
+    labels = [label(value) if integer_range(label(value)) else None for value in original.inputs]
+    for k, stack in enumerate(samples.stacks if samples else ()):
+        step = max(1, _SCAN_ELEMENTS // stack[0].size)
+        if not all(holds(labels[k], stack[at : at + step]) for at in range(0, len(stack), step)):
+            labels[k] = None
     return labels
 
 

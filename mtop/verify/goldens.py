@@ -14,7 +14,7 @@ from mtop.verify import cause
 from mtop.verify.binding import squeezed
 from mtop.verify.compare import Tally, tally_output, top1_changes
 from mtop.verify.models import Options
-from mtop.verify.outputs import Tolerance, sizes
+from mtop.verify.outputs import Tolerance
 from mtop.verify.report import Report
 from mtop.verify.verdict import at_output, output_rows, plain_verdict
 
@@ -38,7 +38,7 @@ def verify_goldens(model: ModelLike, inputs: ArraysLike, expected: ArraysLike, o
                 golden = _by_sample(goldens[k], samples.count, found.shape[1:])
             if total is None:
                 whole = "f" not in (golden.dtype.kind, found.dtype.kind) or golden.dtype.kind != found.dtype.kind
-                tolerances.append(Tolerance(whole, float(np.median(sizes(golden[:8]))), options.atol, options.rtol))
+                tolerances.append(Tolerance.of(golden[:8], whole, options.atol, options.rtol))
             wanted = np.asarray(golden[begin : begin + len(found)])
             bad, mismatch = tolerances[k].check(k, begin, wanted, found)
             tally.outputs.append(tally_output(wanted, found, mismatch))

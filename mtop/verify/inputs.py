@@ -9,14 +9,16 @@ import onnx_ir as ir
 
 from mtop.graph.datatypes import integer_range
 from mtop.graph.load import ModelLike, load, source_name
-from mtop.graph.values import dtype_of, is_numeric, static_shape
+from mtop.graph.values import attribute, dtype_of, is_numeric, operand, standard_op, static_shape
 from mtop.kernels.base import Array, MtopError, about
+from mtop.ops.ranges import SELECTIONS
 from mtop.runtime.network import Network
 from mtop.verify.binding import bind, input_labels
 from mtop.verify.sites import Subject
 
 LARGEST_SAMPLE = 1 << 26  # elements in one generated input
-_SMALL_INTEGERS = (0, 2, 1)  # for wide integer inputs, which are mostly indices and lengths
+_SMALL_INTEGERS, _INTEGERS = (0, 2), (-1000, 1000)
+_ARITHMETIC = ("Add", "Sub", "Mul", "Max", "Min", "Equal", "Less", "Greater", "Where", "Concat", "MatMul")
 
 
 class Source(Protocol):
@@ -62,9 +64,7 @@ def one_sample(model: ModelLike, default_axis: int | None) -> list[Array]:
     bind([loaded, loaded], [name, name], None)
     network = Network(loaded, name)
     with about(name):
-        stacks = Generated(Subject(network), network.inputs, input_labels(network, network, None), 1, 0, None).take(
-            0, 1
-        )
+        stacks = Generated(Subject(network), network.inputs, input_labels(network, None), 1, 0, None).take(0, 1)
     return [stack[0, ...] for stack in stacks]
 
 
@@ -78,7 +78,7 @@ class _Input:
             )
         self.dtype = dtype_of(value)
         self.boundaries, self.rows = self._first_boundaries(subject, value)
-        self.integers = _integers([self.dtype, dtype_of(other)], label, self.boundaries)
+        self.integers = _integers(value, [self.dtype, dtype_of(other)], label, self.boundaries)
         self.description = (
             f"{label or 'integers'} from {self.integers[0]} to {self.integers[1]}"
             if self.integers
@@ -93,7 +93,7 @@ class _Input:
         if site is None:
             return None, 0
         chain = site.chain
-        table = (chain.directions()[:, None] * chain.pull_back(site.stairs.thresholds)).astype(np.float64)
+        table = np.where(chain.directions()[:, None] < 0, -1.0, 1.0) * chain.pull_back(site.stairs.thresholds)
         usable = np.abs(table) < 1e30
         if not usable.any():
             return None, 0
@@ -139,7 +139,29 @@ class _Input:
         return np.asarray(share * coarse + (1 - share) * noise)
 
 
-def _integers(dtypes: Sequence[Any], label: str | None, boundaries: Array | None) -> tuple[int, int, int] | None:
+def _usable_integers(value: ir.Value) -> tuple[int, int] | None:
+    """What an integer can be if it serves as an index, a divisor or a length; None if it is only data."""
+    limits = []
+    for node, index in value.uses():
+        op = standard_op(node)
+        if op == "Gather" and index == 1 and (shape := static_shape(operand(node, 0))):
+            limits.append((0, shape[attribute(node, "axis", 0)] - 1))
+        elif op in ("Div", "Mod") and index == 1:
+            limits.append((1, _INTEGERS[1]))
+        elif op in ("ConstantOfShape", "Loop", "OneHot", "Range") or (index > 0 and op not in _ARITHMETIC):
+            limits.append(_SMALL_INTEGERS)
+        elif (
+            op in (*SELECTIONS, "Cast", "Concat")
+            and is_numeric(node.outputs[0])
+            and dtype_of(node.outputs[0]).kind != "f"
+        ):
+            limits += filter(None, [_usable_integers(node.outputs[0])])
+    return (max(low for low, _ in limits), min(high for _, high in limits)) if limits else None
+
+
+def _integers(
+    value: ir.Value, dtypes: Sequence[Any], label: str | None, boundaries: Array | None
+) -> tuple[int, int, int] | None:
     """(least, greatest, step) if the input takes only integers."""
     whole = [dtype for dtype in dtypes if dtype.kind != "f"]
     limits = integer_range(label)
@@ -147,7 +169,7 @@ def _integers(dtypes: Sequence[Any], label: str | None, boundaries: Array | None
         return None
     if limits is None:
         narrow = min(dtype.itemsize for dtype in whole) <= 2
-        limits = (-(1 << 16), 1 << 16, 1) if narrow else _SMALL_INTEGERS
+        limits = (*(_usable_integers(value) or ((-(1 << 16), 1 << 16) if narrow else _INTEGERS)), 1)
         if boundaries is not None:
             limits = (math.floor(boundaries.min()) - 2, math.ceil(boundaries.max()) + 2, 1)
     low, high = max(limits[0], -(1 << 24)), min(limits[1], 1 << 24)  # what float32 holds exactly

@@ -1,13 +1,14 @@
 """Verify one graph against another: bind, align, compare, probe, conclude."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from mtop.graph.datatypes import integer_range
 from mtop.graph.load import ModelLike, load, source_name
-from mtop.graph.values import is_numeric
+from mtop.graph.values import is_numeric, static_shape
 from mtop.kernels.base import MtopError, about
 from mtop.ops.ranges import Range
 from mtop.runtime.files import ArraysLike
@@ -16,11 +17,11 @@ from mtop.verify.align import align
 from mtop.verify.binding import bind, fix_random_ops, for_inputs, input_labels
 from mtop.verify.compare import Comparison
 from mtop.verify.inputs import Generated, Source
-from mtop.verify.outputs import Tolerance, sizes, unequal
+from mtop.verify.outputs import Tolerance, unequal
 from mtop.verify.pooling import match_pooling
 from mtop.verify.report import Report
 from mtop.verify.sites import Subject
-from mtop.verify.sweep import Findings, sweep
+from mtop.verify.sweep import sweep
 from mtop.verify.verdict import conclude
 
 _SAMPLES, _FEWEST_SAMPLES, _SAMPLE_ELEMENTS = 100, 16, 1 << 27  # very large models get fewer samples
@@ -45,12 +46,14 @@ def verify_models(original: ModelLike, transformed: ModelLike, inputs: ArraysLik
     models = [
         load(model, options.default_axis, name) for model, name in zip((original, transformed), names, strict=True)
     ]
+    invents_lengths = inputs is None and any(static_shape(value) is None for value in models[0].graph.inputs)
     given = bind(models, names, inputs)
-    networks = list(map(Network, models, names))
+    with _on_generated_inputs() if invents_lengths else contextlib.nullcontext():
+        networks = list(map(Network, models, names))
     random = list(map(fix_random_ops, networks))
     a, b = map(Subject, networks)
     a, b = (Subject(one.network) if match_pooling(one, other) else one for one, other in ((a, b), (b, a)))
-    labels = input_labels(a.network, b.network, given)
+    labels = input_labels(a.network, given)
     for subject in (a, b):
         subject.assume([Range(*limits[:2], 1.0, False) if (limits := integer_range(text)) else None for text in labels])
 
@@ -60,13 +63,14 @@ def verify_models(original: ModelLike, transformed: ModelLike, inputs: ArraysLik
         generated = Generated(a, b.network.inputs, labels, count, options.seed, given)
     source: Source = given or generated
     pilot_count = max(2, min(_PILOT_SAMPLES, _PILOT_ELEMENTS // elements))
-    tolerances, agree = _tolerances(a, b, source, pilot_count, options)
+    with contextlib.nullcontext() if given else _on_generated_inputs():
+        tolerances, agree = _tolerances(a, b, source, pilot_count, options)
     pilot = generated.take(0, pilot_count)
     if given:
         pilot = [np.concatenate(parts) for parts in zip(pilot, given.take(0, pilot_count // 2), strict=True)]
     comparison = Comparison(a, b, align(a, b, pilot, agree), tolerances)
     tally = comparison.run(source, options.threads, lambda done: options.progress(names[1], done, source.count))
-    findings = sweep(comparison, generated, options.seed, options.threads) if comparison.pairs else Findings([], None)
+    findings = sweep(comparison, generated, options.seed, options.threads, flipped=tally.flipping > 0)
 
     described = "as given" if given else f"generated with seed {options.seed}: {generated.description}"
     report = Report("", *names, source.count, described)
@@ -77,6 +81,14 @@ def verify_models(original: ModelLike, transformed: ModelLike, inputs: ArraysLik
         stacks = source.take(report.first.sample, report.first.sample + 1)
         report.failing_input = {name: stack[0, ...] for name, stack in zip(a.input_names, stacks, strict=True)}
     return report
+
+
+@contextlib.contextmanager
+def _on_generated_inputs() -> Iterator[None]:
+    try:
+        yield
+    except MtopError as error:
+        raise MtopError(f"{error}; the inputs were generated, so if the model is right, pass real ones (-i)") from error
 
 
 def _tolerances(a: Subject, b: Subject, source: Source, count: int, options: Options) -> tuple[list[Tolerance], bool]:
@@ -94,8 +106,8 @@ def _tolerances(a: Subject, b: Subject, source: Source, count: int, options: Opt
     for k, (x, y) in enumerate(ends):
         whole = any(run[0][k].dtype.kind != "f" for run in (ours, theirs))
         exact = whole or min(a.ranges[x].step, b.ranges[y].step) >= 1
-        typical = float(np.median([sizes(run[k])[0] for run in ours]))
-        tolerances.append(Tolerance(exact, typical, options.atol, options.rtol))
+        first = np.concatenate([run[k] for run in ours if run[k].shape == ours[0][k].shape])
+        tolerances.append(Tolerance.of(first, exact, options.atol, options.rtol))
         agree &= not any(tolerances[k].check(k, 0, p[k], q[k])[1] for p, q in zip(ours, theirs, strict=True))
         varies |= any(run[k].shape != ours[0][k].shape or unequal(run[k], ours[0][k]).any() for run in ours)
     return tolerances, varies and agree

@@ -9,7 +9,7 @@ from mtop.kernels.base import Array
 from mtop.verify.binding import squeezed
 
 # Of each value, and of the output's size. Reordered float32 stays well inside; a 0.1% error does not.
-_RELATIVE, _OF_SIZE = 2e-4, 2e-5
+_RELATIVE, _OF_SIZE = 2e-4, 5e-5
 
 
 class Mismatch(NamedTuple):
@@ -22,10 +22,14 @@ class Mismatch(NamedTuple):
     element: int | None
 
 
-def sizes(stack: Array) -> Array:
-    """Each sample's largest finite magnitude."""
+def _magnitudes(stack: Array) -> Array:
     flat = np.abs(stack.reshape(len(stack), -1).astype(np.float64))
-    return np.asarray(np.where(flat < np.inf, flat, 0).max(axis=1, initial=0))
+    return np.where(flat < np.inf, flat, 0)
+
+
+def _middle(magnitudes: Array) -> float:
+    nonzero = magnitudes[magnitudes > 0]
+    return float(np.median(nonzero)) if nonzero.size else 0.0
 
 
 def unequal(ours: Array, theirs: Array) -> Array:
@@ -39,12 +43,28 @@ def same_shape(ours: Array, theirs: Array) -> bool:
 
 @dataclass(frozen=True)
 class Tolerance:
-    """`typical` is the size of this output in most samples, and stands in where one sample's cancels to nothing."""
+    """An element's size stands in where its value cancels to nothing. It is measured on a few samples.
+
+    Sizes go by element and by medians, so that one huge element, such as a mask, excuses nothing in the others.
+    """
 
     exact: bool
-    typical: float
-    atol: float | None = None
-    rtol: float | None = None
+    atol: float | None
+    rtol: float | None
+    usual: Array  # each element's size
+    varying: Array
+
+    @classmethod
+    def of(cls, first_samples: Array, exact: bool, atol: float | None, rtol: float | None) -> "Tolerance":
+        magnitudes = _magnitudes(first_samples)
+        usual, varying = magnitudes.max(axis=0), np.ptp(magnitudes, axis=0) > 0
+        varying |= not varying.any()
+        return cls(exact, atol, rtol, np.maximum(usual, _middle(usual[varying])), varying)
+
+    def _sizes(self, ours: Array) -> Array:
+        magnitudes = _magnitudes(ours)
+        usual, varying = (self.usual, self.varying) if ours.shape[1:] == self.usual.shape else (0.0, slice(None))
+        return np.asarray(np.maximum(usual, [[_middle(row[varying])] for row in magnitudes]))
 
     def excess(self, ours: Array, theirs: Array) -> Array:
         """For two (samples, elements) arrays: how far each element is beyond the tolerance, or 0."""
@@ -53,7 +73,7 @@ class Tolerance:
         if not differ.any() or (self.exact and not overridden):
             return differ.astype(np.float64)
         coarse = any(array.dtype == np.float16 for array in (ours, theirs))
-        size = np.maximum(sizes(ours), self.typical)[:, None]
+        size = self._sizes(ours)
         a, b = ours.astype(np.float64), theirs.astype(np.float64)
         with np.errstate(invalid="ignore"):
             if overridden:

@@ -48,6 +48,7 @@ class _Relation:
         gain = ((a - self.mean) * (b - mean_b)).sum(axis=1) / ((b - mean_b) ** 2).sum(axis=1)
         self.gain = np.where(same | ~second_varies | (gain == 0), 1.0, gain)[:, None]
         self.shift = np.where(same[:, None], 0.0, self.mean - self.gain * mean_b)
+        self.is_identity = same[:, None]
         self.residual = np.abs(self.to_first(b) - a).max(axis=1, keepdims=True)
         size = np.abs(a).max(axis=1, keepdims=True)
         self.slack = _FIT_NOISE * size + 2 * self.residual
@@ -97,13 +98,13 @@ def _points(relation: _Relation, span: Array, ours: Array, theirs: Array, dtype:
     spacing_a, spacing_b = _spacing(relation.a), _spacing(relation.b)
     if not spacing_b:
         points = _beside(np.hstack([relation.to_first(theirs), ours]), relation.a, spacing_a, span, dtype)
-        return points, relation.to_second(points), relation.residual == 0
+        return points, relation.to_second(points), relation.is_identity
     # Thresholds for a root on a grid may have been rounded to it, so keep to that grid.
     span_b = np.sort(relation.to_second(span + relation.slack * [-1, 1]), axis=1)
     points_b = _beside(np.hstack([theirs, relation.to_second(ours)]), relation.b, spacing_b, span_b, dtype)
     points, anchor = relation.to_first(points_b), relation.a[:, :1]
     if not spacing_a:
-        return points, points_b, relation.residual == 0
+        return points, points_b, relation.is_identity
     return anchor + spacing_a * np.rint((points - anchor) / spacing_a), points_b, np.array(True)
 
 

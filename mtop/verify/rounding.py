@@ -27,6 +27,7 @@ from mtop.runtime.part import Part
 from mtop.verify.sites import Site, Subject
 
 _PER_STEP = 4  # units in the last place for one operation, on both sides together
+_MOST_OF_RANGE = 2.0**-11  # however ill-conditioned the arithmetic, more than this is no longer rounding
 _NORMALISERS = (
     "LayerNormalization",
     "InstanceNormalization",
@@ -40,6 +41,13 @@ def unit(dtype: np.typing.DTypeLike) -> float:
     return _PER_STEP * float(np.finfo(dtype).eps) / 2
 
 
+def _adds_no_rounding(quantizer: quantizers.QuantizerNode) -> bool:
+    """Whether `x / scale + zero point` is exact for an exact x."""
+    form, (scale, *others) = quantizer.formula.form, quantizer.columns
+    power_of_two = bool((np.frexp(np.abs(scale))[0] == 0.5).all())
+    return form == "bipolar" or (power_of_two and (form == "float" or range_of(others[0]).step >= 2.0**-8))
+
+
 class Allowances:
     def __init__(self, subject: Subject, sites: Sequence[Site]) -> None:
         self._editor, self._ranges = subject.editor.at(None), subject.ranges
@@ -49,25 +57,26 @@ class Allowances:
             y = node.outputs[0]
             if is_numeric(y) and dtype_of(y).kind == "f" and not self._ranges.is_exact(y):
                 self._errors[y] = self._error(node, unit(dtype_of(y)))
+            if standard_op(node) == "Split" and (whole := self._errors.get(node.inputs[0])):
+                parts = self._editor.node(
+                    "Split", [whole, *node.inputs[1:]], node.attributes, outputs=len(node.outputs)
+                )
+                self._errors.update(zip(node.outputs, parts.outputs, strict=True))
         # For each site, a tensor of the shape of its input, or None if it has no allowance.
         self.of = {site: self._at(site) for site in sites}
 
     def _at(self, site: Site) -> ir.Value | None:
         quantizer, dtype = quantizers.QuantizerNode.of(site.node), dtype_of(site.x)
-        divides = quantizer is not None and quantizer.formula.form != "bipolar"
-        if divides and quantizer is not None:
-            scale, zero = quantizer.columns[:2]
-            exact_scale = (np.frexp(np.abs(scale))[0] == 0.5).all()
-            exact = exact_scale and (quantizer.formula.form == "float" or range_of(zero).step >= 2.0**-8)
-        else:
-            exact = True
-        if dtype.kind != "f" or (exact and self._ranges.is_exact(site.x)):
+        form = quantizer.formula.form if quantizer else None
+        if dtype.kind != "f" or (self._ranges.is_exact(site.x) and (quantizer is None or _adds_no_rounding(quantizer))):
             return None
-        # Thresholds computed as lowest + k * scale carry the rounding error of the whole range.
         table = np.abs(site.stairs.thresholds)
-        reach = float(table[table < math.inf].max(initial=0)) if divides and quantizer.formula.form == "int" else 0.0  # type: ignore[union-attr]
-        floor = unit(dtype) * reach + float(np.finfo(dtype).tiny)
-        return self._editor.op("Add", self._moved(site.x, unit(dtype)), floor)
+        reach = float(table[table < math.inf].max(initial=0))
+        # Thresholds computed as lowest + k * scale carry the rounding error of the whole range.
+        floor = unit(dtype) * reach * (form == "int") + float(np.finfo(dtype).tiny)
+        bound = self._editor.op("Add", self._moved(site.x, unit(dtype)), floor)
+        capped = site.steps > 2 and reach > 0 and dtype != np.float16
+        return self._editor.op("Min", bound, _MOST_OF_RANGE * reach) if capped else bound
 
     def _size(self, value: ir.Value) -> Operand:
         data = constant(value)
@@ -132,11 +141,16 @@ class Allowances:
         relative = u * (2 + math.sqrt(terms) / 2) if dtype_of(x) != np.float16 else u
         unsigned = {name: abs(node.attributes[name].value) for name in ("alpha", "beta") if name in node.attributes}
         added = [] if bias is None else [self._moved(bias, relative)]
-        own = editor.copy(node, [self._moved(x, relative), self._size(weights), *added], **unsigned)
-        passed = self._errors.get(weights) and editor.copy(
-            node, [self._size(x), self._errors[weights], *added], **unsigned
+        own = editor.copy(node, [editor.op("Mul", self._size(x), relative), self._size(weights), *added], **unsigned)
+        # Inherited errors add up by their squares. By their sizes, a few float layers would excuse anything.
+        squared = {"alpha": unsigned["alpha"] ** 2} if "alpha" in unsigned else {}
+        nothing = [editor.op("Mul", term, 0) for term in added]
+        inherited = (
+            editor.op("Sqrt", editor.copy(node, [editor.op("Mul", p, p), editor.op("Mul", q, q), *nothing], **squared))
+            for p, q in ((self._errors.get(x), weights), (x, self._errors.get(weights)))
+            if p is not None and q is not None
         )
-        return self._sum(own, passed)
+        return self._sum(own, *inherited)
 
     def _by_perturbing(self, node: ir.Node, u: float) -> ir.Value:
         """For any other op: how far its result moves when its data moves up or down by its error."""

@@ -1,20 +1,23 @@
 """Drive the probes: cut both graphs at every pair, and feed all the pieces the same random levels."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 
 from mtop.graph.values import static_shape
 from mtop.kernels.base import Array
 from mtop.kernels.threads import in_order
+from mtop.verify.align import Pair
 from mtop.verify.binding import for_inputs
 from mtop.verify.compare import Comparison
 from mtop.verify.inputs import Source
-from mtop.verify.outputs import Mismatch, Tolerance, sizes
+from mtop.verify.outputs import Mismatch, Tolerance
 from mtop.verify.probe import Probe, probe
 from mtop.verify.roots import Groups, Root
+from mtop.verify.sites import Site
 
 _ROUNDS = 32
 _FEWEST_ROUNDS = 12
@@ -36,12 +39,25 @@ class _Seen(NamedTuple):
     their_outputs: list[Array]
 
 
-def sweep(comparison: Comparison, inputs: Source, seed: int, threads: int) -> Findings:
+def sweep(comparison: Comparison, inputs: Source, seed: int, threads: int, flipped: bool) -> Findings:
+    """`flipped` says that samples showed level differences. If not, the costly allowances are rarely needed."""
+    if not comparison.pairs:
+        return Findings([], None)
+    if not flipped:
+        findings = _sweep(comparison, inputs, seed, threads, {})
+        if not any(found.fault for found in findings.probes):
+            return findings
+    return _sweep(comparison, inputs, seed, threads, comparison.allowances.of)
+
+
+def _sweep(
+    comparison: Comparison, inputs: Source, seed: int, threads: int, allowances: Mapping[Site, ir.Value | None]
+) -> Findings:
     a, b, pairs = comparison.a, comparison.b, comparison.pairs
     known = {*range(len(a.network.inputs)), *(site for pair in pairs for site in (pair.a, pair.b))}
     our_roots, their_roots = [Root(a, pair.a) for pair in pairs], [Root(b, pair.b) for pair in pairs]
     groups = [Groups(pair) for pair in pairs]
-    bounds = {k: value for k, pair in enumerate(pairs) if (value := comparison.allowances.of[pair.a]) is not None}
+    bounds = {k: value for k, pair in enumerate(pairs) if (value := allowances.get(pair.a)) is not None}
     ends = [k for k in range(len(comparison.tolerances)) if _follows_pairs(comparison, k)]
     ours = a.program(
         [*(root.value for root in our_roots), *bounds.values(), *(a.network.outputs[k] for k in ends)],
@@ -58,10 +74,7 @@ def sweep(comparison: Comparison, inputs: Source, seed: int, threads: int) -> Fi
         drawn = [inputs.take(n % inputs.count, n % inputs.count + 1) for n in numbers]
         stacks = [np.concatenate(parts) for parts in zip(*drawn, strict=True)]
         rngs = [np.random.default_rng([seed, n]) for n in numbers]
-        levels = {
-            pair: np.stack([root.random_levels(rng) for rng in rngs])
-            for pair, root in zip(pairs, our_roots, strict=True)
-        }
+        levels = {pair: _levels(pair, root, rngs) for pair, root in zip(pairs, our_roots, strict=True)}
         x = iter(ours.run_stack([*stacks, *(pair.a.values(levels[pair]) for pair in pairs)]))
         y = iter(theirs.run_stack([*for_inputs(b.network, stacks), *(pair.forced(levels[pair]) for pair in pairs)]))
         return _Seen(
@@ -76,11 +89,18 @@ def sweep(comparison: Comparison, inputs: Source, seed: int, threads: int) -> Fi
     for k, pair in enumerate(pairs):
         values = seen.our_roots[k], seen.their_roots[k]
         probes.append(probe(pair, groups[k], (our_roots[k], their_roots[k]), values, allowed.get(k)))
-        if not known.issuperset(pair.a.parents | pair.b.parents):
-            probes[-1].other_sums[:] = False  # a flip in an unpaired activation changes the sums too
+        # A flip in an unpaired activation changes the sums too, and so does a wrongly guessed layout.
+        if pair.safe_levels is not None or not known.issuperset(pair.a.parents | pair.b.parents):
+            probes[-1].other_sums[:] = False
     tolerances = (comparison.tolerances[k] for k in ends)
     mismatches = itertools.starmap(_check, zip(ends, tolerances, seen.our_outputs, seen.their_outputs, strict=True))
     return Findings(probes, next(filter(None, mismatches), None))
+
+
+def _levels(pair: Pair, root: Root, rngs: Sequence[np.random.Generator]) -> Array:
+    """Random levels that both sites have."""
+    drawn = [root.random_levels(rng) if pair.safe_levels is None else pair.safe_levels for rng in rngs]
+    return np.asarray(np.clip(drawn, -pair.offset, pair.b.steps - pair.offset))
 
 
 def _joined(chunks: Sequence[_Seen]) -> Iterator[list[Array]]:
@@ -99,5 +119,4 @@ def _follows_pairs(comparison: Comparison, output: int) -> bool:
 
 def _check(output: int, tolerance: Tolerance, ours: Array, theirs: Array) -> Mismatch | None:
     ours, theirs = np.moveaxis(ours, -1, 0), np.moveaxis(theirs, -1, 0)
-    typical = max(tolerance.typical, float(np.median(sizes(ours))))
-    return Tolerance(tolerance.exact, typical, tolerance.atol, tolerance.rtol).check(output, 0, ours, theirs)[1]
+    return Tolerance.of(ours, tolerance.exact, tolerance.atol, tolerance.rtol).check(output, 0, ours, theirs)[1]
