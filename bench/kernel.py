@@ -18,7 +18,7 @@ from bench.timing import bar_chart, processor, race, row, table
 from bench.variants import DTYPES, LAYOUTS, PROCESSORS, STEPS, environment, target
 
 LARGE = 1 << 25  # 128 MiB of float32, in and out
-PEER_ELEMENTS = 1 << 18  # some peers need memory for every comparison; staying in cache only favours them
+PEER_ELEMENTS = 1 << 18  # for picking the fastest peer; the slow ones need memory for every comparison
 FIRST_CALL = """
 import time, numpy
 from mtop import multithreshold
@@ -53,10 +53,11 @@ def grid(with_peers, chart):
                 runs = {name: make(few, raw) for name, make in peers.PEERS.items()}
                 for name, run in runs.items():
                     assert np.array_equal(np.asarray(run()).reshape(few.shape), mtop.multithreshold(few, raw)), name
-                best, name = min(zip(race(*runs.values()), runs, strict=True))
-                best *= x.size / few.size
+                _, name = min(zip(race(*runs.values(), seconds=0.1), runs, strict=True))
                 fastest[name] = fastest.get(name, 0) + 1
-                cells[-1] += f" ({best / time:.1f}{'†' * (best < 2 * copy)})"
+                # The peers allocate their result, so here mtop and the copy do too.
+                peer, time, copy = race(peers.PEERS[name](x, raw), functools.partial(ours, out=None), x.copy, rounds=2)
+                cells[-1] += f" ({peer / time:.1f}{'†' * (peer < 2 * copy)})"
         row(layout.name, *cells)
     if with_peers:
         print("\n† That peer is itself within twice the copy. Cells in which each peer is the fastest:", fastest)

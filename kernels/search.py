@@ -100,8 +100,12 @@ class _Emitter:
         columns, end = cgutils.unpack_tuple(build, edge)
         left = [build.sub(end, at) for at in starts]
         left = [build.select(build.icmp_signed("<", n, columns), n, columns) for n in left]
-        left = [build.select(build.icmp_signed("<", n, I64(0)), I64(0), n) for n in left]
-        return [(at, self.lanes.first(n)) for at, n in zip(starts, left, strict=True)]
+        rows = []
+        for at, n in zip(starts, left, strict=True):
+            # A row past the end gets the first row's address: even a fully masked access to an unmapped page is slow.
+            absent = build.icmp_signed("<=", n, I64(0))
+            rows.append((build.select(absent, start, at), self.lanes.first(build.select(absent, I64(0), n))))
+        return rows
 
     def slot(self, tile: Any, column: Any) -> Any:
         return self.lanes.at(tile, self.lanes.dtype, self.builder.mul(column, I64(self.lanes.count)))

@@ -19,8 +19,8 @@ from mtop.runtime import batching
 from mtop.runtime.engine import Engine
 from mtop.runtime.network import Network
 
-# Limits on a chunk of samples. A real batch should stay in cache; a Loop holds only its inputs and outputs.
-_BATCH_BYTES, _LOOP_END_BYTES, _LOOP_WORK_BYTES = 1 << 21, 1 << 22, 1 << 25
+# Limits on a chunk of samples: a real batch's largest tensor, a Loop's work, and the inputs and outputs of either.
+_BATCH_BYTES, _LOOP_WORK_BYTES, _END_BYTES = 1 << 21, 1 << 25, 1 << 24
 _SMALLEST_BATCH = 16
 _MOST_CHUNK_SAMPLES = 4096
 
@@ -68,7 +68,7 @@ class Program:
         """How many samples to pass to `run_stack` at once."""
         ends = sum(map(_bytes, (*self.part.inputs, *self.part.outputs)))
         work = ends + sum(_bytes(node.outputs[0]) for node in self.part.nodes)
-        return max(1, min(self._batch or _LOOP_WORK_BYTES // work, _LOOP_END_BYTES // ends, _MOST_CHUNK_SAMPLES))
+        return max(1, min(self._batch or _LOOP_WORK_BYTES // work, _END_BYTES // ends, _MOST_CHUNK_SAMPLES))
 
     def _proto(self, mode: str) -> onnx.ModelProto:
         proto = self.part.proto(
