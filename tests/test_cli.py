@@ -203,6 +203,15 @@ def test_writing_over_the_input_is_all_or_nothing(cli, files, monkeypatch, exter
     assert "cannot write missing/t.onnx" in cli("transform", "a.onnx", "-o", "missing/t.onnx", status=2).stderr
 
 
+def test_onnx_text_is_read_but_never_written(cli):
+    text = '<ir_version: 8, opset_import: ["" : 13]>\r\ng (float[2] x) => (float[2] y) { y = Neg(x) }'
+    Path("M.ONNXTXT").write_text(text, "utf-8-sig")
+    cli("run", "M.ONNXTXT")
+    assert "would lose" in cli("transform", "M.ONNXTXT", "-o", "out.onnxtxt", status=2).stderr
+    Path("M.ONNXTXT").write_text(text[:-9])
+    assert "not ONNX text in UTF-8: [ParseError" in cli("run", "M.ONNXTXT", status=2).stderr
+
+
 def test_inspect(cli):
     text = """(float[1,2,2] x) => (y) {
         a = q.MultiThreshold <data_layout = "NWC", out_dtype = "INT2", out_scale = 3.0> (x, odd)

@@ -1,4 +1,4 @@
-"""FINN's datatype and layout labels. They describe a tensor, and may be false."""
+"""FINN's datatype labels. They describe a tensor, and may be false."""
 
 import re
 
@@ -8,20 +8,20 @@ import onnx_ir as ir
 from mtop.kernels.base import Array
 
 ANNOTATIONS = "quant_parameter_tensor_names"  # where onnx-ir keeps them, in `value.meta`
-DATATYPE, LAYOUT = "finn_datatype", "tensor_layout"
+_DATATYPE = "finn_datatype"
 _NAMED = {"BINARY": (0, 1, 1), "BIPOLAR": (-1, 1, 2), "TERNARY": (-1, 1, 1)}
 _WIDEST = 64
 
 
-def label(value: ir.Value, key: str = DATATYPE) -> str | None:
-    text: str | None = value.meta.get(ANNOTATIONS, {}).get(key)
+def label(value: ir.Value) -> str | None:
+    text: str | None = value.meta.get(ANNOTATIONS, {}).get(_DATATYPE)
     return text
 
 
-def set_label(value: ir.Value, text: str | None, key: str = DATATYPE) -> None:
+def set_label(value: ir.Value, text: str | None) -> None:
     # A new dict, because clones share the old one.
-    others = {k: v for k, v in value.meta.get(ANNOTATIONS, {}).items() if k != key}
-    value.meta[ANNOTATIONS] = others if text is None else {**others, key: text}
+    others = {key: item for key, item in value.meta.get(ANNOTATIONS, {}).items() if key != _DATATYPE}
+    value.meta[ANNOTATIONS] = others if text is None else {**others, _DATATYPE: text}
 
 
 def integer_range(datatype: str | None) -> tuple[int, int, int] | None:

@@ -17,6 +17,7 @@ from mtop.kernels.base import MtopError, about
 
 QONNX = "qonnx.custom_op.general"
 GENERAL_DOMAINS = (QONNX, "finn.custom_op.general", "onnx.brevitas", "finn")
+TEXT_SUFFIX = ".onnxtxt"
 DEFAULT_AXIS = "mtop.default_axis"  # a key in `node.meta`
 _OPSET_WITHOUT_STANDARD_OPS = 13
 _OLDEST_OPSET = 7
@@ -83,7 +84,7 @@ def from_proto(proto: onnx.ModelProto, default_axis: int | None) -> ir.Model:
 
 def _parse(path: Path) -> onnx.ModelProto:
     try:
-        if path.suffix == ".onnxtxt":
+        if path.suffix.lower() == TEXT_SUFFIX:
             return onnx.parser.parse_model(path.read_text("utf-8-sig"))
         return onnx.load_model_from_string(path.read_bytes())
     except OSError as error:
@@ -91,7 +92,8 @@ def _parse(path: Path) -> onnx.ModelProto:
     except DecodeError as error:
         raise MtopError("not an ONNX model, or cut short") from error
     except (onnx.parser.ParseError, ValueError, IndexError, RuntimeError) as error:
-        raise MtopError(f"not ONNX text in UTF-8: {error}") from error
+        reason = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
+        raise MtopError(f"not ONNX text in UTF-8: {' '.join(reason.split())}") from error
 
 
 def _read(path: Path) -> onnx.ModelProto:

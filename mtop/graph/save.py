@@ -8,6 +8,7 @@ import onnx
 from google.protobuf.message import EncodeError
 from onnx.external_data_helper import set_external_data
 
+from mtop.graph.load import TEXT_SUFFIX
 from mtop.kernels.base import MtopError, replacing
 
 _SMALLEST_EXTERNAL_BYTES = 1024
@@ -27,11 +28,12 @@ def save(model: onnx.ModelProto, path: str | os.PathLike[str], *, external_data:
     until the new one is complete.
     """
     path = Path(path)
+    if path.suffix.lower() == TEXT_SUFFIX:
+        raise MtopError(f"cannot write {path}: ONNX text would lose FINN's annotations; use the suffix .onnx")
     with replacing(path) as scratch:
         if external_data:
             model = _split_off_data(model, path)
-        text = path.suffix == ".onnxtxt"
-        scratch.write_bytes(onnx.printer.to_text(model).encode() if text else serialize(model))
+        scratch.write_bytes(serialize(model))
 
 
 def _split_off_data(original: onnx.ModelProto, path: Path) -> onnx.ModelProto:

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from mtop.graph.edit import without_collection
 from mtop.graph.load import ModelLike, from_proto, private_proto, source_name
 from mtop.graph.save import serialize
 from mtop.graph.values import dims, dtype_of, name_of, static_shape
@@ -36,6 +37,7 @@ class TensorInfo(NamedTuple):
 class Session:
     """Runs a model as written. Safe to share between threads, and to pickle."""
 
+    @without_collection()
     def __init__(self, model: ModelLike, *, threads: int | None = None, default_axis: int | None = None) -> None:
         self._threads, self._options = thread_count(threads), (threads, default_axis)
         with about(source_name(model)):
