@@ -4,8 +4,8 @@ from typing import Any
 
 from mtop.graph.load import ModelLike
 from mtop.runtime.files import ArraysLike
-from mtop.verify.api import verify
-from mtop.verify.report import Report
+from mtop.verification.api import verify
+from mtop.verification.report import Report
 
 __all__ = ["assert_equivalent"]
 

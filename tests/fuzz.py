@@ -14,7 +14,7 @@ from onnx import helper, numpy_helper
 
 import mtop
 from bench import networks
-from mtop.runtime.part import Part
+from mtop.graph.part import Part
 
 _NUMBERS = [-(2**40), -5, -1, 0, 1, 2, 3, 7, 64, 2**31, 2**62]
 _DTYPES = ["f2", "f4", "f8", "u1", "i4", "i8", "?"]

@@ -1,12 +1,11 @@
 import ast
-import importlib
 
 import pytest
 
 import mtop
 from tests.helpers import ROOT
 
-LAYERS = ["cli", "testing", "verify", "transforms", "runtime", "ops", "graph", "kernels"]
+LAYERS = ["cli", "testing", "verification", "transforms", "runtime", "native", "ops", "graph", "kernels"]
 
 
 def test_public_names():
@@ -14,13 +13,12 @@ def test_public_names():
         "MtopError Report Session Thresholds execute_onnx multithreshold patch_qonnx prepare register transform verify"
     )
     assert mtop.__all__ == wanted.split()
-    importlib.import_module("mtop.verify.report")  # the subpackage must not hide the function
     assert all(callable(getattr(mtop, name)) for name in mtop.__all__)
 
 
 @pytest.mark.parametrize("layer", [layer for layer in LAYERS if layer != "testing"])
 def test_imports_point_one_way(layer):
-    files = list((ROOT / "mtop" / layer).glob("*.py"))
+    files = list((ROOT / "mtop" / layer).rglob("*.py"))
     nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text("utf-8")))]
     modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
     modules += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]

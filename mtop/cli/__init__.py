@@ -81,6 +81,7 @@ def _run(**options: Any) -> None:
 @click.argument("models", nargs=-1, required=True, metavar="ORIGINAL TRANSFORMED...")
 @_inputs
 @click.option("--expected", multiple=True, metavar="FILE", help="Compare each model with these saved outputs instead.")
+@click.option("--pre", metavar="MODEL", help="Preprocessing that goes before the original, as later models have it.")
 @click.option("--json", "json_file", metavar="FILE", help="Write the report as JSON.")
 @click.option("--html", "html_file", metavar="FILE", help="Write the report as one web page.")
 @click.option("--save-input", metavar="FILE.npz", help="Where to save a failing input. Default: a temporary file.")
@@ -115,6 +116,7 @@ def _verify(**options: Any) -> None:
     help="How far absorb-bias may widen a datatype.",
 )
 @_inputs
+@click.option("--samples", type=click.IntRange(1), help="How many inputs to generate for the check.")
 @_default_axis
 def _transform(**options: Any) -> None:
     """Apply passes that keep every value, verify the result, and write it.

@@ -3,7 +3,7 @@
 import numpy as np
 
 from mtop.kernels.base import Array, MtopError, about
-from mtop.kernels.thresholds import as_numbers
+from mtop.kernels.threshold.thresholds import as_numbers
 from mtop.runtime.files import read_one_array
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import onnx
 
 from mtop.transforms.pipeline import transform
-from mtop.verify.api import verify
+from mtop.verification.api import verify
 
 _NETWORK = """
 <ir_version: 8, opset_import: ["" : 13, "qonnx.custom_op.general" : 1]>

@@ -52,7 +52,7 @@ def run(
 
 
 def _generated(model: str, default_axis: int | None) -> list[Array]:
-    from mtop.verify.inputs import one_sample  # slow to import, and only for this
+    from mtop.verification.inputs import one_sample  # slow to import, and only for this
 
     arrays = one_sample(model, default_axis)
     if arrays:

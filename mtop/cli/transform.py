@@ -14,8 +14,8 @@ from mtop.kernels.base import printable
 from mtop.transforms.context import Outcome
 from mtop.transforms.pipeline import Pipeline
 from mtop.transforms.quant_to_thresholds import with_nan_as_lowest_level
-from mtop.verify.api import verify
-from mtop.verify.report import Report
+from mtop.verification.api import verify
+from mtop.verification.report import Report
 
 _SHOWN_DECLINES = 20
 
@@ -25,6 +25,7 @@ def transform(
     output: str,
     passes: Sequence[str],
     inputs: Sequence[str],
+    samples: int | None,
     default_axis: int | None,
     **options: Any,
 ) -> int:
@@ -33,7 +34,16 @@ def transform(
 
     def compare(original: ModelLike, result: onnx.ModelProto) -> Report:
         with progress_bars() as advance:
-            return verify(original, result, inputs or None, atol=0, rtol=0, default_axis=default_axis, progress=advance)
+            return verify(
+                original,
+                result,
+                inputs or None,
+                samples=samples,
+                atol=0,
+                rtol=0,
+                default_axis=default_axis,
+                progress=advance,
+            )
 
     def check(result: onnx.ModelProto) -> Report:
         report = compare(model, result)

@@ -11,7 +11,7 @@ import click
 from mtop.cli.progress import progress_bars
 from mtop.kernels.base import Array, replacing
 from mtop.runtime.files import writing_npz
-from mtop.verify import api
+from mtop.verification import api
 
 
 def verify(

@@ -1,7 +1,8 @@
 """Read a model as the tools wrote it, refuse what is broken, and smooth out the rest."""
 
+import copy
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Protocol
 
@@ -11,6 +12,7 @@ from google.protobuf.message import DecodeError
 from onnx.external_data_helper import load_external_data_for_tensor, uses_external_data
 from onnx_ir.passes.common import InlinePass
 
+from mtop.graph import partitions
 from mtop.graph.edit import Names, without_collection
 from mtop.graph.values import all_graphs, describe
 from mtop.kernels.base import MtopError, about
@@ -43,7 +45,7 @@ def has_external_data(model: ModelLike) -> bool:
 
 
 def unwrap(model: ModelLike) -> onnx.ModelProto:
-    """The caller's own ModelProto, or one read from a path with its external data."""
+    """The caller's own ModelProto, or one read from a path with its external data. Partitions stay as they are."""
     if isinstance(model, str | os.PathLike):
         return _read(Path(model))
     proto = getattr(model, "model", model)
@@ -53,17 +55,24 @@ def unwrap(model: ModelLike) -> onnx.ModelProto:
 
 
 def load(model: ModelLike, default_axis: int | None = None, name: str = "model") -> ir.Model:
-    """A private copy: sorted, functions inlined, names unique, domains imported, weights not inputs."""
+    """A private copy: sorted, partitions and functions inlined, names unique, domains imported, weights not inputs."""
     with about(source_name(model, name)):
         return from_proto(private_proto(model), default_axis)
 
 
-def private_proto(model: ModelLike) -> onnx.ModelProto:
-    if isinstance(model, str | os.PathLike):
-        return unwrap(model)
-    copy = onnx.ModelProto()
-    copy.CopyFrom(unwrap(model))
-    return copy
+def private_proto(model: ModelLike, children: Mapping[str, Path] = {}) -> onnx.ModelProto:
+    """A proto that needs no other file. `children` stands in for partitions' stored paths, by node name."""
+    path = Path(model) if isinstance(model, str | os.PathLike) else None
+    proto = unwrap(model) if path else copy.deepcopy(unwrap(model))
+    partitions.inline(proto, path, _read_partition, children)
+    return proto
+
+
+def _read_partition(path: Path) -> onnx.ModelProto:
+    proto = _read(path)
+    _check_whole(proto)
+    _check_names(proto.graph, set())
+    return proto
 
 
 @without_collection()

@@ -12,7 +12,7 @@ from mtop.graph.edit import Editor, Operand
 from mtop.graph.load import GENERAL_DOMAINS
 from mtop.graph.values import Dims, describe
 from mtop.kernels.base import Array, DType, MtopError
-from mtop.kernels.launch import Launch
+from mtop.kernels.jit.launch import Launch
 
 NATIVE_DOMAIN = "ai.onnx.contrib"  # where onnxruntime-extensions puts the ops that it is given
 MICROSOFT_DOMAIN = "com.microsoft"  # onnxruntime's own ops

@@ -12,8 +12,8 @@ from mtop.graph.edit import Editor
 from mtop.graph.load import DEFAULT_AXIS
 from mtop.graph.values import Dims, constant, dims, dtype_of, is_numeric, operand, show_shape
 from mtop.kernels.base import Array, DType, MtopError
-from mtop.kernels.convert import compare_dtype
-from mtop.kernels.thresholds import SearchLaunch, Thresholds, result_dtype
+from mtop.kernels.threshold.convert import compare_dtype
+from mtop.kernels.threshold.thresholds import SearchLaunch, Thresholds, result_dtype
 from mtop.ops.axis import Axis, AxisRule
 from mtop.ops.definition import Attributes, Maybe, Native, Op, Plan, Tensor
 

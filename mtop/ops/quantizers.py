@@ -11,7 +11,7 @@ import onnx_ir as ir
 from mtop.graph.edit import Editor
 from mtop.graph.values import Dims, constant, dims, dtype_of, is_numeric, operand, show_shape
 from mtop.kernels.base import Array, DType, MtopError
-from mtop.kernels.quantize import OPERANDS, OVERFLOWS, ROUNDING_MODES, Formula, quantize_launch
+from mtop.kernels.threshold.quantize import OPERANDS, OVERFLOWS, ROUNDING_MODES, Formula, quantize_launch
 from mtop.ops.definition import Attributes, Native, Op, Plan, Tensor
 
 _SHORT_RUN = 64  # elements per channel, below which the operands are spelled out for each element

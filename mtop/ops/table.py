@@ -5,8 +5,9 @@ import onnx_ir as ir
 from mtop.graph import shapes
 from mtop.graph.edit import Editor
 from mtop.kernels.base import MtopError
-from mtop.ops import hardware, multithreshold, quantizers, simple, windows
+from mtop.ops import multithreshold, quantizers, simple, windows
 from mtop.ops.definition import MICROSOFT_DOMAIN, NATIVE_DOMAIN, Op
+from mtop.ops.finn.layers import LAYERS
 
 OPS = (
     multithreshold.MULTITHRESHOLD,
@@ -22,7 +23,7 @@ OPS = (
     windows.CHANNELS_LAST_BATCH_NORM,
     simple.XNOR_POPCOUNT,
     simple.DEBUG_MARKER,
-    *hardware.LAYERS,
+    *LAYERS,
 )
 NATIVES = (multithreshold.NATIVE, quantizers.NATIVE, windows.PATCHES, windows.DEPTHWISE)
 

@@ -9,8 +9,8 @@ import onnx_ir as ir
 from mtop.graph.edit import Editor
 from mtop.graph.values import Dims, dims, dtype_of, inverse, operand, rank, show_shape
 from mtop.kernels.base import DType, MtopError
-from mtop.kernels.quantize import Formula
-from mtop.kernels.windows import Window, depthwise_launch, patches_launch
+from mtop.kernels.product.windows import Window, depthwise_launch, patches_launch
+from mtop.kernels.threshold.quantize import Formula
 from mtop.ops.definition import Attributes, Maybe, Native, Op, Plan, Tensor
 from mtop.ops.quantizers import add_quantizer
 

@@ -7,12 +7,12 @@ import onnx
 import onnx_ir as ir
 from onnx import helper
 
+from mtop.graph.part import Part
 from mtop.graph.values import attribute, dims, operand, permutation, rank, standard_op
 from mtop.ops.definition import NATIVE_DOMAIN
 from mtop.ops.multithreshold import ThresholdNode
 from mtop.ops.quantizers import QuantizerNode
 from mtop.ops.ranges import RESHAPES
-from mtop.runtime.part import Part
 
 # Only ops that give each element the same bits wherever it lies in the tensor.
 _ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Relu", "Clip", "Cast")

@@ -14,9 +14,9 @@ import onnxruntime
 
 from mtop.graph.save import serialize
 from mtop.kernels.base import Array, MtopError
-from mtop.kernels.cache import immortal
-from mtop.runtime.abi import INTERRUPTED
-from mtop.runtime.register import add_ops
+from mtop.kernels.jit.cache import immortal
+from mtop.native.abi import INTERRUPTED
+from mtop.native.register import add_ops
 
 _FATAL_ONLY = 4  # errors reach the user as exceptions, and need no log line too
 _inside: dict[int, None] = {}  # the threads that are in onnxruntime

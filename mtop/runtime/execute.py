@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import onnx
 
-from mtop.graph.load import ModelLike, load, source_name, unwrap
+from mtop.graph.load import ModelLike, load, private_proto, source_name, unwrap
+from mtop.graph.partitions import partitions_of
 from mtop.graph.values import constant, dtype_of, is_numeric, static_shape, values_by_name
 from mtop.kernels.base import Array, MtopError, about
 from mtop.ops.simple import DEBUG_MARKER
@@ -22,8 +23,7 @@ class _Runner:
     """Runs the nodes `span` of a model. Tensors in `given` that those nodes read come from the caller."""
 
     def __init__(self, proto: onnx.ModelProto, span: slice, given: frozenset[str], default_axis: int | None) -> None:
-        self.proto = onnx.ModelProto()
-        self.proto.CopyFrom(proto)
+        self.proto = private_proto(proto)
         self.key = span, given, default_axis
         self.outputs = [info.name for info in proto.graph.output]
         model = load(proto, default_axis)
@@ -115,7 +115,11 @@ def execute_onnx(
         proto = unwrap(model)
         if not isinstance(input_dict, Mapping):
             raise MtopError(f"input_dict must be a dict of arrays by name, not {type(input_dict).__name__}")
-        key = _span(proto.graph, start_node, end_node), frozenset(input_dict), default_axis
+        span = _span(proto.graph, start_node, end_node)
+        if partitions_of(proto.graph):  # their files may have changed since the last call
+            parent, proto = proto, private_proto(model)
+            span = _span_after_inlining(span, parent.graph, proto.graph)
+        key = span, frozenset(input_dict), default_axis
         with _lock:
             # Comparing the whole model is what catches a change in place.
             runner = next((r for r in _runners if r.key == key and r.proto == proto), None)
@@ -137,3 +141,11 @@ def _span(graph: onnx.GraphProto, start: onnx.NodeProto | None, end: onnx.NodePr
     if ends[1] < ends[0]:
         raise MtopError("there is no node from the start node to the end node")
     return slice(ends[0], ends[1] + 1)
+
+
+def _span_after_inlining(span: slice, parent: onnx.GraphProto, inlined: onnx.GraphProto) -> slice:
+    def end_of(count: int) -> int:
+        made = {name for node in parent.node[:count] for name in node.output if name}
+        return max((k + 1 for k, node in enumerate(inlined.node) if not made.isdisjoint(node.output)), default=0)
+
+    return span if span == slice(None) else slice(end_of(span.start), end_of(span.stop))

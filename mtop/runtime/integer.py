@@ -26,7 +26,7 @@ from mtop.graph.values import (
     values_by_name,
 )
 from mtop.kernels.base import Array
-from mtop.kernels.windows import Window
+from mtop.kernels.product.windows import Window
 from mtop.ops import quantizers
 from mtop.ops.definition import MICROSOFT_DOMAIN
 from mtop.ops.multithreshold import ThresholdNode, add_threshold

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from mtop.graph import shapes
 from mtop.graph.edit import Editor, without_collection
+from mtop.graph.part import Part
 from mtop.graph.values import (
     all_graphs,
     attribute,
@@ -27,11 +28,10 @@ from mtop.graph.values import (
     values_by_name,
 )
 from mtop.kernels.base import MtopError, about
-from mtop.kernels.thresholds import result_dtype
+from mtop.kernels.threshold.thresholds import result_dtype
 from mtop.ops import table
 from mtop.ops.axis import AmbiguousAxis
 from mtop.runtime.engine import Engine
-from mtop.runtime.part import Part
 
 LARGEST_EXPANSION = 1 << 20  # elements of a folded constant that is larger than its operands
 _RANDOM = (

@@ -8,13 +8,13 @@ import onnx
 import onnx_ir as ir
 
 from mtop.graph.load import ModelLike, load, source_name
+from mtop.graph.part import Part
 from mtop.graph.values import name_of, standard_op, values_by_name
 from mtop.kernels.base import MtopError, about
 from mtop.ops.definition import MICROSOFT_DOMAIN
 from mtop.ops.ranges import PRODUCTS, Ranges
 from mtop.runtime.integer import with_integer_products
 from mtop.runtime.lowering import lower
-from mtop.runtime.part import Part
 
 _SUMS = (*PRODUCTS, "ConvTranspose", "Einsum", "ReduceSum", "ReduceMean", "LSTM", "GRU", "RNN")
 

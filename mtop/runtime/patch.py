@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from mtop.kernels.base import Array, MtopError, about
-from mtop.kernels.function import multithreshold
+from mtop.kernels.threshold.function import multithreshold
 from mtop.ops.axis import AxisRule
 from mtop.ops.multithreshold import check_table
 

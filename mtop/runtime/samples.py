@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from mtop.graph.values import Dims, dims, dtype_of, name_of, show_shape
 from mtop.kernels.base import Array, DType, MtopError, about
-from mtop.kernels.thresholds import as_numbers
+from mtop.kernels.threshold.thresholds import as_numbers
 
 _MOST_MAPPED_BYTES = 1 << 24
 

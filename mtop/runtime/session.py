@@ -12,7 +12,7 @@ from mtop.graph.load import ModelLike, from_proto, private_proto, source_name
 from mtop.graph.save import serialize
 from mtop.graph.values import dims, dtype_of, name_of, static_shape
 from mtop.kernels.base import Array, MtopError, about
-from mtop.kernels.threads import in_order, thread_count
+from mtop.kernels.jit.threads import in_order, thread_count
 from mtop.runtime.network import Network
 from mtop.runtime.program import Program
 from mtop.runtime.samples import Samples, by_name

@@ -12,7 +12,7 @@ from mtop.graph.datatypes import holds, label, set_label
 from mtop.graph.edit import Editor
 from mtop.graph.values import attribute, constant, operand, rank, sole_reader, standard_op
 from mtop.kernels.base import Array
-from mtop.kernels.function import multithreshold
+from mtop.kernels.threshold.function import multithreshold
 from mtop.ops.multithreshold import MULTITHRESHOLD, ThresholdNode
 from mtop.ops.ranges import PRODUCTS, Range, Ranges
 from mtop.transforms.chain import APPROXIMATE, Chain

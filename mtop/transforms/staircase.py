@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from mtop.graph.values import dtype_of, operand, rank
 from mtop.kernels.base import Array
-from mtop.kernels.quantize import quantize
+from mtop.kernels.threshold.quantize import quantize
 from mtop.ops.multithreshold import ThresholdNode
 from mtop.ops.quantizers import QuantizerNode
 from mtop.transforms.bisection import first_true

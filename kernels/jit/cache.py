@@ -1,0 +1,94 @@
+"""Compile numba cfuncs once per machine and keep their object code on disk.
+
+numba's own cache has no lock, misses edits to helpers and needs a writable folder. Here a file holds one
+function, is named by a hash of everything that went into it, appears atomically and carries a checksum.
+"""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import sys
+import threading
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import llvmlite.binding as llvm
+import numba
+import platformdirs
+from numba.core.registry import cpu_target
+
+from mtop.kernels.base import MtopError, replacing
+
+T = TypeVar("T")
+
+TRIPLE, CPU, FEATURES = cpu_target.target_context.codegen().magic_tuple()
+# No exceptions and no allocation: a cfunc that raised would return 0, which reads as success.
+JIT_OPTIONS = {"error_model": "numpy", "_nrt": False, "boundscheck": False}
+
+_DIGEST_BYTES = 32
+_lock = threading.RLock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+def immortal(thing: T) -> T:
+    """Keep `thing` past interpreter shutdown, when other threads may still run native code that uses it."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+    return thing
+
+
+@functools.cache
+def compile_function(factory: Callable[..., Callable[..., int]], *options: Hashable) -> int:
+    """Return the address of `factory(*options)` as a C function from 64-bit integers to one."""
+    key = repr((_source_digest(factory.__module__), factory.__name__, options, numba.__version__))
+    name = "mtop_" + hashlib.sha256(f"{key} {TRIPLE} {CPU} {FEATURES}".encode()).hexdigest()[:32]
+    folder = os.environ.get("MTOP_CACHE_DIR") or platformdirs.user_cache_dir("mtop")
+    path = Path(folder, f"{name}.o")
+    with _lock:
+        code = _read(path)
+        if code is None:
+            code = _object_code(factory(*options), name)
+            _write(path, code)
+        engine = immortal(llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine()))
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        return int(engine.get_function_address(name))
+
+
+@functools.cache
+def _source_digest(module: str) -> str:
+    folders = Path(__file__).parents[1], Path(str(sys.modules[module].__file__)).parent
+    files = [file for folder in folders for file in sorted(folder.rglob("*.py"))]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+def _target_machine() -> Any:
+    target = llvm.Target.from_triple(TRIPLE)
+    relocation = "static" if target.name.startswith("x86") else "default"
+    return target.create_target_machine(CPU, FEATURES, opt=3, reloc=relocation, jit=True)
+
+
+def _object_code(function: Callable[..., int], name: str) -> bytes:
+    signature = numba.int64(*[numba.int64] * function.__code__.co_argcount)
+    compiled = numba.cfunc(signature, **JIT_OPTIONS)(function)
+    module = llvm.parse_assembly(compiled.inspect_llvm())
+    module.get_function(compiled.native_name).name = name
+    return bytes(_target_machine().emit_object(module))
+
+
+def _read(path: Path) -> bytes | None:
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    digest, code = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+    return code if hashlib.sha256(code).digest() == digest else None
+
+
+def _write(path: Path, code: bytes) -> None:
+    with contextlib.suppress(OSError, MtopError):  # without a cache, each process compiles for itself
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as scratch:
+            scratch.write_bytes(hashlib.sha256(code).digest() + code)
