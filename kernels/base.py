@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -34,15 +35,27 @@ def about(subject: object) -> Iterator[None]:
         raise
 
 
+def destination(path: str | os.PathLike[str]) -> Path:
+    """The file that writing to `path` replaces, behind any links."""
+    final = Path(os.path.realpath(path))
+    if os.path.exists(final) and not os.path.isfile(final):
+        raise MtopError(f"cannot write {path}: it is not a regular file")
+    if not os.path.isdir(final.parent):
+        raise MtopError(f"cannot write {path}: its folder does not exist")
+    return final
+
+
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yield a scratch path that takes the place of `path` if the block succeeds."""
-    final = Path(os.path.realpath(path))
+    """Yield a scratch path that takes the place and the permissions of `path` if the block succeeds."""
+    final = destination(path)
     scratch = final.parent / f".mtop-{uuid.uuid4().hex}.part"
     try:
-        if final.exists() and not final.is_file():
-            raise MtopError(f"cannot write {path}: it is not a regular file")
+        if final.exists():
+            scratch.touch(0o600)  # the old file may be private
         yield scratch
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copymode(final, scratch)
         scratch.replace(final)
     except OSError as error:
         raise MtopError(f"cannot write {path}: {error.strerror or error}") from error
