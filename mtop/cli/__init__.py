@@ -1,10 +1,12 @@
 """The command line. Each command imports its own work, so that `--help` starts at once."""
 
-import io
 import sys
 from typing import Any
 
 import click
+
+from mtop.cli.guard import guard
+from mtop.cli.process import Terminated, closable_output, orderly_termination
 
 COULD_NOT_RUN, INTERRUPTED = 2, 130
 
@@ -26,14 +28,18 @@ _threads = click.option("--threads", type=click.IntRange(1), help="Default: all 
 
 
 class _Commands(click.Group):
+    def main(self, *args: Any, **options: Any) -> Any:
+        with closable_output(), orderly_termination():
+            return super().main(*args, **options)
+
     def invoke(self, ctx: click.Context) -> Any:
         """Exit status 1 means that the models differ, so no failure may end that way."""
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             return super().invoke(ctx)
         except (click.ClickException, click.exceptions.Exit):
             raise
+        except Terminated as stop:
+            ctx.exit(stop.status)
         except KeyboardInterrupt:
             click.echo("mtop: interrupted", err=True)
             ctx.exit(INTERRUPTED)
@@ -70,6 +76,7 @@ def _demo() -> None:
 @click.option("--labels", metavar="FILE", help="Each sample's class; prints top-1 accuracy.")
 @_threads
 @_default_axis
+@guard(models=["model"], arrays=["inputs", "labels"], results=["output"])
 def _run(**options: Any) -> None:
     """Run a model on samples, or on one generated sample."""
     from mtop.cli.run import run
@@ -92,6 +99,7 @@ def _run(**options: Any) -> None:
 @click.option("--seed", type=click.IntRange(0), default=0, show_default=True, help="For generated inputs and probes.")
 @_threads
 @_default_axis
+@guard(models=["models", "pre"], arrays=["inputs", "expected"], results=["json_file", "html_file", "save_input"])
 def _verify(**options: Any) -> None:
     """Compare graphs with an original, and say where and why they differ.
 
@@ -118,6 +126,7 @@ def _verify(**options: Any) -> None:
 @_inputs
 @click.option("--samples", type=click.IntRange(1), help="How many inputs to generate for the check.")
 @_default_axis
+@guard(models=["model"], arrays=["inputs"], new_models=["output"])
 def _transform(**options: Any) -> None:
     """Apply passes that keep every value, verify the result, and write it.
 
@@ -134,6 +143,7 @@ def _transform(**options: Any) -> None:
 @main.command("inspect")
 @_model
 @_default_axis
+@guard(models=["model"])
 def _inspect(**options: Any) -> None:
     """List inputs, outputs and threshold nodes, and flag what looks wrong."""
     from mtop.cli.inspect import inspect

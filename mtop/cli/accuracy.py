@@ -1,45 +1,94 @@
 """Top-1 accuracy for `mtop run --labels`."""
 
 import numpy as np
+import onnx_ir as ir
 
+from mtop.graph.values import operand, rank, standard_op, subgraphs
 from mtop.kernels.base import Array, MtopError, about
 from mtop.kernels.threshold.thresholds import as_numbers
+from mtop.ops.ranges import RESHAPES
 from mtop.runtime.files import read_one_array
+from mtop.runtime.samples import Samples
+
+# Lowering has turned LabelSelect into TopK, and FIFOs into Identity.
+_PASSING_ON = (*RESHAPES, "Cast", "CastLike", "Transpose", "Slice", "Gather", "Add", "Sub")
+_ONE_CLASS = ("ArgMax", "ArgMin")
 
 
 class Accuracy:
-    """Scores an output that holds each sample's scores, its best classes as integers, or one decision."""
+    """Scores an output that holds each sample's scores, its best classes, or one decision."""
 
-    def __init__(self, path: str) -> None:
-        self._path, self._right, self._seen, self._one_hot = path, 0, 0, None
+    def __init__(self, path: str, samples: Samples, output: str) -> None:
+        self._path, self._samples, self._output = path, samples, output
+        with about(f"output {output!r}"):
+            self._picker = _picker(samples.tensor(output))
+        self._right = self._seen = self._width = 0
         with about(path):
-            labels = np.atleast_1d(as_numbers(read_one_array(path), "the labels").squeeze())
-            if labels.ndim == 2:
-                labels, self._one_hot = labels.argmax(axis=1), labels.shape[1]
-            if labels.ndim > 1 or (labels != np.floor(labels.astype(np.float64))).any():
-                raise MtopError("labels must be whole numbers, or one-hot rows")
-        self._labels = labels.astype(np.int64)
+            self._labels = np.atleast_1d(as_numbers(read_one_array(path), "the labels").squeeze())
 
     def add(self, stack: Array) -> None:
-        width = next((n for n in stack.shape[:0:-1] if n > 1), 1)
-        rows = stack.reshape(-1, width)
-        wanted = self._labels[self._seen : self._seen + len(rows)]
+        with about(self._path):
+            if not self._width:
+                self._width = self._numbers_per_result(stack.shape[1:])
+                self._labels = self._classes(self._samples.count * stack[0].size // self._width)
+            rows = stack.reshape(-1, self._width)
+            self._right += int(self._hits(rows, self._labels[self._seen : self._seen + len(rows)]).sum())
         self._seen += len(rows)
-        if len(wanted) == len(rows):
-            with about(self._path):
-                self._right += int(self._hits(rows, wanted).sum())
+
+    def _numbers_per_result(self, shape: tuple[int, ...]) -> int:
+        if self._picker in _ONE_CLASS:
+            return 1
+        only_vectors = all(stack.ndim < 3 for stack in self._samples.stacks)
+        if (len(shape) > 1 or not only_vectors) and self._samples.starts_with_batch(shape, self._output):
+            shape = shape[1:]
+        return next((n for n in reversed(shape) if n > 1), 1)
+
+    @property
+    def _holds_scores(self) -> bool:
+        return not self._picker and self._width > 1
+
+    def _classes(self, results: int) -> Array:
+        """Check all the labels at the first chunk, so that wrong ones do not waste a long run."""
+        labels, classes = self._labels, self._width
+        if results == 1 and labels.ndim == 1 and labels.sum() == np.count_nonzero(labels) == 1 < len(labels):
+            labels = labels[None]  # a single one-hot row
+        if labels.ndim == 2:
+            labels, classes = labels.argmax(axis=1), labels.shape[1]
+        if labels.ndim > 1 or _has_fractions(labels):
+            raise MtopError("labels must be whole numbers, or one-hot rows")
+        if len(labels) != results or not results:
+            raise MtopError(f"it holds {len(labels)} labels, but there are {results} results")
+        if self._holds_scores and (classes != self._width or labels.min() < 0 or labels.max() >= classes):
+            raise MtopError(f"the labels are not classes from 0 to {self._width - 1}, which the model scores")
+        return labels.astype(np.int64)
 
     def _hits(self, rows: Array, wanted: Array) -> Array:
-        classes, first = rows.shape[1], rows[:, 0]
-        if rows.dtype.kind == "f" and classes > 1:
-            if self._one_hot not in (None, classes) or wanted.min() < 0 or wanted.max() >= classes:
-                raise MtopError(f"the labels are not classes from 0 to {classes - 1}, which the model scores")
+        if self._holds_scores:
             return np.asarray(rows.argmax(axis=1) == wanted)
-        if (first != np.floor(first.astype(np.float64))).any():
+        if _has_fractions(rows[:, 0]):
             raise MtopError("the model gives one fractional number a sample, which names no class")
-        return np.asarray(np.maximum(first, 0) == np.maximum(wanted, 0))  # a bipolar -1 is class 0
+        return np.asarray(np.maximum(rows[:, 0], 0) == np.maximum(wanted, 0))  # a bipolar -1 is class 0
 
     def summary(self) -> str:
-        if self._seen != len(self._labels):
-            raise MtopError(f"{self._path}: it holds {len(self._labels)} labels, but there are {self._seen} results")
         return f"top-1 accuracy  {self._right / self._seen:.2%} ({self._right} of {self._seen})"
+
+
+def _has_fractions(numbers: Array) -> bool:
+    return bool((numbers != np.floor(numbers.astype(np.float64))).any())
+
+
+def _picker(value: ir.Value | None) -> str | None:
+    """The op that picks the classes which a tensor holds, if it holds classes."""
+    while value is not None and (node := value.producer()) is not None:
+        op, varying = standard_op(node), [v for v in node.inputs if v is not None and v.const_value is None]
+        if op == "TopK" and value.index() == 0:
+            raise MtopError(f"it holds the sorted scores of node {node.name!r}, which name no class")
+        if op in (*_ONE_CLASS, "TopK"):
+            return op
+        if op == "If":
+            value = subgraphs(node)[0].outputs[value.index() or 0]
+        elif op == "Gather" and operand(node, 0) not in varying:
+            value = node.inputs[1] if rank(operand(node, 0)) == 1 else None  # a table of class numbers
+        else:
+            value = next(iter(varying), None) if op in _PASSING_ON else None
+    return None

@@ -30,7 +30,7 @@ def run(
     names = list(dict.fromkeys([*(info.name for info in session.get_outputs()), *tensors]))
     arrays = read_arrays(inputs, input_names) if inputs else _generated(model, default_axis)
     samples = session.samples(arrays, names, files_name(inputs))
-    accuracy = Accuracy(labels) if labels else None
+    accuracy = Accuracy(labels, samples, names[0]) if labels else None
     first: list[Array] = []
     with contextlib.ExitStack() as stack:
         save = stack.enter_context(writing_npz(output, samples.joined_shape)) if output else None
@@ -42,13 +42,12 @@ def run(
             if accuracy:
                 accuracy.add(stacks[0])
             advance(model, len(stacks[0]), samples.count)
-        summary = accuracy.summary() if accuracy else None
     for name, chunk in zip(names, first, strict=True):
         values = np.array2string(chunk[0].ravel(), 100, 6, threshold=_SHOWN_VALUES, edgeitems=4)
-        shape = show_shape(samples.joined_shape(chunk.shape[1:]))
+        shape = show_shape(samples.joined_shape(chunk.shape[1:], name))
         click.echo(f"{printable(name)}  {chunk.dtype} {shape}\n  {'first sample: ' * (samples.count > 1)}{values}")
-    if summary:
-        click.echo(summary)
+    if accuracy:
+        click.echo(accuracy.summary())
 
 
 def _generated(model: str, default_axis: int | None) -> list[Array]:

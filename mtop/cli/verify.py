@@ -29,11 +29,11 @@ def verify(
         )
     if report.failing_input and (save_input or not report.ok):
         report.saved_input = _save(report.failing_input, save_input)
-    click.echo(str(report))
     for path, render in ((json_file, report.to_json), (html_file, report.to_html)):
         if path:
             with replacing(path) as scratch:
                 scratch.write_text(render(), "utf-8")
+    click.echo(str(report))
     return 0 if report.ok else 2 if report.verdict == "inconclusive" else 1
 
 
@@ -41,6 +41,6 @@ def _save(arrays: dict[str, Array], path: str | None) -> str:
     if path is None:
         digest = hashlib.sha256(b"".join(array.tobytes() for array in arrays.values())).hexdigest()[:8]
         path = str(Path(tempfile.mkdtemp(prefix="mtop-"), f"failing-{digest}.npz"))
-    with writing_npz(path, lambda shape: shape) as save:
+    with writing_npz(path, lambda shape, _: shape) as save:
         save({name: array[None] for name, array in arrays.items()})
     return path

@@ -3,6 +3,7 @@
 A partition's tensors are renamed `<node>_<tensor>`, as in FINN's saved contexts. Its nodes keep their names.
 """
 
+import contextlib
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path, PureWindowsPath
@@ -35,6 +36,14 @@ def partitions_of(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
 def inline(model: onnx.ModelProto, path: Path | None, read: Reader, children: Mapping[str, Path] = {}) -> None:
     """Inline in place. `path` is the model's own file, and `children` stands in for stored paths, by node name."""
     _Inliner(read).visit(model, [] if path is None else [path], children)
+
+
+def child_files(model: onnx.ModelProto, parents: Sequence[Path]) -> Iterator[Path]:
+    """The files of the model's own partitions, as far as they are found. `parents` ends in the model's file."""
+    for graph in graphs_in(model.graph):
+        for node in partitions_of(graph):
+            with contextlib.suppress(MtopError):
+                yield _find(_stored_path(node), parents)
 
 
 class _Inliner:

@@ -1,9 +1,11 @@
 """Read arrays from `.npy`, `.npz` and ONNX `.pb` files, and write results as they come."""
 
 import contextlib
+import math
 import os
 import re
 import shutil
+import struct
 import tempfile
 import zipfile
 import zlib
@@ -19,6 +21,9 @@ from google.protobuf.message import DecodeError
 from mtop.kernels.base import Array, MtopError, about, replacing
 
 ArraysLike = Any  # an array, a list or dict of arrays, a path, or a list of paths
+
+_LARGEST_UNMAPPED_BYTES = 1 << 20
+_ZIP_HEADER = struct.Struct("<26xHH")  # ends in the lengths of the two fields between it and a member's data
 
 
 def read_arrays(
@@ -70,7 +75,11 @@ def _read(path: Path) -> Any:
         if isinstance(loaded, np.ndarray):
             return loaded
         with loaded:
-            return dict(loaded)
+            members = {member.filename.removesuffix(".npy"): member for member in loaded.zip.infolist()}
+            return {
+                key: _mapped(path, loaded.zip, member) if member.file_size > _LARGEST_UNMAPPED_BYTES else loaded[key]
+                for key, member in members.items()
+            }
     except OSError as error:
         raise MtopError(f"cannot read the file: {error.strerror or error}") from error
     except (
@@ -78,6 +87,7 @@ def _read(path: Path) -> Any:
         EOFError,
         TypeError,
         KeyError,
+        RuntimeError,
         DecodeError,
         zipfile.BadZipFile,
         zlib.error,
@@ -86,6 +96,33 @@ def _read(path: Path) -> Any:
         if re.search("pickle|Python objects", str(error)):
             raise MtopError("not a whole .npy or .npz file of plain numbers; pickles are never loaded") from error
         raise MtopError(f"not a whole .npy, .npz or ONNX .pb file: {error}") from error
+
+
+def _mapped(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:
+    """Map an array of an `.npz`: in place if it is stored, else from an unpacked copy in a nameless file."""
+    with archive.open(member) as entry, contextlib.ExitStack() as stack:
+        first_version = np.lib.format.read_magic(entry) == (1, 0)
+        read_header = np.lib.format.read_array_header_1_0 if first_version else np.lib.format.read_array_header_2_0
+        shape, fortran, dtype = read_header(entry)
+        if dtype.hasobject:
+            raise ValueError("it holds Python objects")
+        if entry.tell() + math.prod(shape) * dtype.itemsize > member.file_size:
+            raise ValueError(f"{member.filename!r} is cut short")
+        file: IO[bytes]
+        if member.compress_type == zipfile.ZIP_STORED:
+            file = stack.enter_context(path.open("rb"))
+            file.seek(member.header_offset)
+            offset = sum(_ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size))) + file.tell() + entry.tell()
+            while entry.read(_LARGEST_UNMAPPED_BYTES):  # zipfile tests the checksum at the end
+                pass
+        else:
+            file, offset = stack.enter_context(tempfile.TemporaryFile()), 0
+            try:
+                shutil.copyfileobj(entry, file)
+                file.flush()
+            except OSError as error:
+                raise MtopError(f"cannot unpack it in {tempfile.gettempdir()}: {error.strerror or error}") from error
+        return np.memmap(file, dtype, "r", offset, shape, "F" if fortran else "C")
 
 
 def _tensor_without_external_data(path: Path) -> onnx.TensorProto:
@@ -97,11 +134,11 @@ def _tensor_without_external_data(path: Path) -> onnx.TensorProto:
 
 @contextlib.contextmanager
 def writing_npz(
-    path: str | os.PathLike[str], stored_shape: Callable[[tuple[int, ...]], tuple[int, ...]]
+    path: str | os.PathLike[str], stored_shape: Callable[[tuple[int, ...], str], tuple[int, ...]]
 ) -> Iterator[Callable[[Mapping[str, Array]], None]]:
     """Yield a function that takes each array's next stack of samples. They wait on disk until all have come.
 
-    `stored_shape` gives an array's final shape from that of one sample.
+    `stored_shape` gives an array's final shape from that of one sample, and its name.
     """
     parts: dict[str, tuple[IO[bytes], Array]] = {}
     with replacing(path) as scratch, contextlib.ExitStack() as stack:
@@ -120,7 +157,7 @@ def writing_npz(
 
         yield append
         for name, (file, like) in parts.items():
-            header = {"descr": like.dtype.str, "fortran_order": False, "shape": stored_shape(like.shape[1:])}
+            header = {"descr": like.dtype.str, "fortran_order": False, "shape": stored_shape(like.shape[1:], name)}
             with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
                 np.lib.format.write_array_header_1_0(entry, header)
                 file.seek(0)

@@ -1,5 +1,6 @@
 """Match a user's arrays to a graph's inputs: names, types, and how many samples they hold."""
 
+import itertools
 import mmap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import onnx_ir as ir
 from mtop.graph.values import Dims, dims, dtype_of, name_of, show_shape
 from mtop.kernels.base import Array, DType, MtopError, about
 from mtop.kernels.threshold.thresholds import as_numbers
+from mtop.runtime import first_axis
 
 _MOST_MAPPED_BYTES = 1 << 24
 
@@ -18,6 +20,10 @@ def fits(shape: Sequence[int], wanted: Dims | None) -> bool:
     if wanted is None:
         return True
     return len(shape) == len(wanted) and all(n in (None, m) for m, n in zip(shape, wanted, strict=True))
+
+
+def squeezed(shape: Sequence[int | None]) -> Dims:
+    return tuple(n for n in shape if n != 1)
 
 
 def convert(array: Array, dtype: DType) -> Array:
@@ -63,24 +69,51 @@ class Samples:
         self._maps = [array.base for array in arrays if isinstance(array, np.memmap) and array.mode == "r"]
         self._mapped_bytes = 0
         self.count = max((len(stack) for stack in self.stacks), default=1)
-        # The batch length that the stacked inputs have, by which outputs are joined again.
-        self.batch = next((stack.shape[1:2] for stack in self.stacks if len(stack) == self.count), ())
-        for k, (value, stack) in enumerate(zip(inputs, self.stacks, strict=True)):
-            if len(stack) == self.count or (len(stack) == 1 and _is_table(value)):
-                continue
-            if self.batch == (1,) and stack.shape[:2] == (1, self.count) and (dims(value) or (0,))[0] is None:
-                self.stacks[k] = stack[0][:, None]  # a free batch axis beside fixed ones
-            elif len(stack) > 1 or (stack.shape[1:2] == self.batch and stack.ndim > 2):
-                raise MtopError(
-                    f"{source}: input {value.name!r} has {len(stack)} samples, but another has {self.count}"
-                )
+        stacked = [k for k, stack in enumerate(self.stacks) if len(stack) == self.count]
+        # The input whose first axis is the batch axis: a vector only if there is nothing else.
+        self._leader = min(stacked, key=lambda k: self.stacks[k].ndim < 3, default=0)
+        for k, stack in enumerate(self.stacks):
+            if len(stack) != self.count and (len(stack) > 1 or self._has_batch_axis(k)):
+                self.stacks[k] = self._split_like_leader(k)
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        """The length of the batch axis in one call, if there is one."""
+        return self.stacks[self._leader].shape[1:2] if self.stacks else ()
+
+    def _has_batch_axis(self, k: int) -> bool:
+        """Whether an input's first axis is the leader's. The graph decides, never the lengths of the arrays."""
+        value, leader = self.inputs[k], self.inputs[self._leader]
+        shape = dims(value)
+        if k == self._leader or not shape or _is_table(value):
+            return k == self._leader
+        if shape[0] is not None and (len(shape) == 1 or shape[:1] != (dims(leader) or ())[:1]):
+            return False
+        met = first_axis.meet(first_axis.follow([leader]), first_axis.follow([value]))
+        return len(shape) > 1 if met is None else met
+
+    def _split_like_leader(self, k: int) -> Array:
+        """Share out a free batch axis that stands beside a fixed one."""
+        stack, found = self.stacks[k], len(self.stacks[k])
+        if found == 1 and self.batch and _has_free_first_axis(self.inputs[k]):
+            if stack.shape[1] == self.count * self.batch[0]:
+                return stack.reshape(self.count, *self.batch, *stack.shape[2:])
+            found = stack.shape[1] if self.batch == (1,) else found
+        name = self.inputs[k].name
+        raise MtopError(f"{self.source}: input {name!r} has {found} samples, but another has {self.count}")
+
+    @property
+    def free_rows(self) -> int:
+        """How many samples `split_free_batch` makes: 0 unless one free batch axis runs through all the inputs."""
+        if self.count > 1 or not all(map(_has_free_first_axis, self.inputs)):
+            return 0
+        lengths = {stack.shape[1] for stack in self.stacks}
+        return lengths.pop() if len(lengths) == 1 and all(map(self._has_batch_axis, range(len(self.inputs)))) else 0
 
     def split_free_batch(self) -> None:
-        """Treat each row of a free first axis as a sample."""
-        lengths = {stack.shape[1] for stack in self.stacks}
-        if self.count == 1 and len(lengths) == 1 and 0 not in lengths:
-            self.stacks = [stack[0][:, None] for stack in self.stacks]
-            self.count, self.batch = lengths.pop(), (1,)
+        """Treat each row of a free batch axis as a sample."""
+        if rows := self.free_rows:
+            self.stacks, self.count = [stack[0][:, None] for stack in self.stacks], rows
 
     def take(self, begin: int, end: int) -> list[Array]:
         chunks = []
@@ -99,11 +132,36 @@ class Samples:
     def spans(self, size: int) -> Iterator[tuple[int, int]]:
         return ((begin, min(begin + size, self.count)) for begin in range(0, self.count, size))
 
-    def joined_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """The shape of an output over all samples, from that of one call: stacked as the inputs were."""
+    def tensor(self, name: str) -> ir.Value | None:
+        """A tensor of the graph that these are the inputs of."""
+        if not self.inputs or (graph := self.inputs[0].graph) is None:
+            return None
+        computed = (value for node in graph for value in node.outputs)
+        values = itertools.chain(graph.outputs, self.inputs, computed, graph.initializers.values())
+        return next((value for value in values if value.name == name), None)
+
+    def starts_with_batch(self, shape: tuple[int, ...], name: str = "") -> bool:
+        """Whether a tensor's first axis is the batch axis, or always has length 1. `shape` is that of one call."""
+        if not shape or shape[0] not in (1, *self.batch):
+            return False
+        value = self.tensor(name) if name else None
+        if value is None:
+            return True
+        fixed = (dims(value) or (None,))[0]
+        if fixed is not None and (fixed == 1 or _has_free_first_axis(self.inputs[self._leader])):
+            return fixed == 1
+        batched = [given for k, given in enumerate(self.inputs) if self._has_batch_axis(k)]
+        return first_axis.may_lead(first_axis.follow(batched), value)
+
+    def joined_shape(self, shape: tuple[int, ...], name: str = "") -> tuple[int, ...]:
+        """The shape of a tensor over all samples, from that of one call."""
         if self.count == 1:
             return shape
-        return (self.count * shape[0], *shape[1:]) if shape and shape[0] in (1, *self.batch) else (self.count, *shape)
+        return (self.count * shape[0], *shape[1:]) if self.starts_with_batch(shape, name) else (self.count, *shape)
+
+
+def _has_free_first_axis(value: ir.Value) -> bool:
+    return (dims(value) or (1,))[0] is None
 
 
 def _is_table(value: ir.Value) -> bool:
@@ -124,6 +182,8 @@ def _as_stack(array: Array, value: ir.Value) -> Array:
         return array
     if wanted and batch in (1, None) and fits(array.shape, wanted[1:]):
         return array[None, None]
+    if (shape := _with_unit_axes_of(wanted, array.shape)) is not None:
+        return _as_stack(array.reshape(shape), value)
     hint, tail = "", array.shape[-max(1, len(wanted) - 1) :]
     if len(wanted) > 2 and fits(tail[-1:] + tail[:-1], wanted[1:]):
         hint = "; the data looks channels-last (NHWC), and the model channels-first (NCHW)"
@@ -131,3 +191,22 @@ def _as_stack(array: Array, value: ir.Value) -> Array:
         hint = "; the data looks channels-first (NCHW), and the model channels-last (NHWC)"
     stacked = ", or samples stacked on its first axis" * bool(batch)
     raise MtopError(f"expected the shape {show_shape(value.shape)}{stacked}, not {show_shape(array.shape)}{hint}")
+
+
+def _with_unit_axes_of(wanted: Dims, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    """A shape for the same data that fits, if only axes of length 1 stand in the way.
+
+    Only the first axis counts samples, and it always does in an array of full rank: three grey images are not one
+    colour image. A free length may itself be 1, which would leave the match in doubt.
+    """
+    if None in wanted[1:]:
+        return None
+    shape = shape or (1,)
+    batch, row = wanted[0] if wanted else 1, tuple(n for n in wanted[1:] if n is not None)
+    if squeezed(shape[1:]) == squeezed(row) and shape[0] % (batch or 1) == 0:
+        return (shape[0], *row)
+    if batch and squeezed(shape[1:]) == squeezed(wanted):
+        return (shape[0], batch, *row)
+    if batch in (1, None) and len(shape) < len(wanted) and squeezed(shape) == squeezed(row):
+        return (1, *row)
+    return None
