@@ -8,6 +8,7 @@ import onnx_ir as ir
 from mtop.kernels.base import Array
 
 ANNOTATIONS = "quant_parameter_tensor_names"  # where onnx-ir keeps them, in `value.meta`
+DECLARED = "mtop.declared"  # a key in `value.meta`: a list of the types in which hardware layers hold the value
 _DATATYPE = "finn_datatype"
 _NAMED = {"BINARY": (0, 1, 1), "BIPOLAR": (-1, 1, 2), "TERNARY": (-1, 1, 1)}
 _WIDEST = 64
@@ -22,6 +23,12 @@ def set_label(value: ir.Value, text: str | None) -> None:
     # A new dict, because clones share the old one.
     others = {key: item for key, item in value.meta.get(ANNOTATIONS, {}).items() if key != _DATATYPE}
     value.meta[ANNOTATIONS] = others if text is None else {**others, _DATATYPE: text}
+
+
+def inherit_declared(heir: ir.Value, value: ir.Value) -> None:
+    """A value that stands in for another must fit the same types."""
+    if DECLARED in value.meta:
+        heir.meta[DECLARED] = list(dict.fromkeys([*heir.meta.get(DECLARED, ()), *value.meta[DECLARED]]))
 
 
 def integer_range(datatype: str | None) -> tuple[int, int, int] | None:

@@ -10,7 +10,7 @@ import numpy.typing as npt
 import onnx_ir as ir
 
 from mtop.graph import shapes
-from mtop.graph.datatypes import ANNOTATIONS
+from mtop.graph.datatypes import ANNOTATIONS, inherit_declared
 from mtop.graph.values import ORIGIN, all_graphs, dtype_of, name_of, origin, reads, subgraphs, values_by_name
 
 Operand = ir.Value | npt.ArrayLike | None
@@ -125,6 +125,18 @@ class Editor:
             output.type, output.shape = node.outputs[0].type, first.shape
         return output
 
+    def adopt(self, body: ir.Graph) -> None:
+        """Move all nodes and weights of a subgraph in front of the anchor."""
+        for name in list(body.initializers):
+            self._graph.register_initializer(body.initializers.pop(name))
+        nodes = list(body)
+        body.remove(nodes)
+        if self._anchor is None:
+            self._graph.extend(nodes)
+        else:
+            self._graph.insert_before(self._anchor, nodes)
+        self.created += nodes
+
     def cast(self, value: ir.Value, dtype: npt.DTypeLike) -> ir.Value:
         to = ir.DataType.from_numpy(np.dtype(dtype))
         return value if value.dtype == to else self.op("Cast", value, to=int(to))
@@ -153,6 +165,7 @@ class Editor:
             new.meta[ANNOTATIONS] = {**old.meta.get(ANNOTATIONS, {}), **new.meta.get(ANNOTATIONS, {})}
             if new.shape is None:
                 new.shape = old.shape
+        inherit_declared(new, old)
         old.replace_all_uses_with(new, replace_graph_outputs=True)
         return new
 
@@ -190,6 +203,7 @@ class Editor:
         self.at(value.producer())
         frozen = self.constant(value.const_value.numpy())  # type: ignore[union-attr]
         frozen.meta[ANNOTATIONS] = value.meta.get(ANNOTATIONS, {})
+        inherit_declared(frozen, value)
         if value.is_graph_output():
             self.replace(value, frozen, keep_name=True).const_value = value.const_value
         else:

@@ -1,5 +1,6 @@
 """What an op definition consists of."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -17,6 +18,8 @@ from mtop.kernels.jit.launch import Launch
 NATIVE_DOMAIN = "ai.onnx.contrib"  # where onnxruntime-extensions puts the ops that it is given
 MICROSOFT_DOMAIN = "com.microsoft"  # onnxruntime's own ops
 Attributes = dict[str, Any]
+Expand = Callable[[Editor, ir.Node, Attributes], ir.Value | Sequence[ir.Value]]
+ANY_NUMBER = range(1, sys.maxsize)  # of inputs
 
 _KINDS = {
     int: (ir.AttributeType.INT, "an integer"),
@@ -49,8 +52,8 @@ class Op:
     """An op as it appears in files. `expand` checks a node and builds it from standard and native ops."""
 
     names: tuple[str, ...]
-    expand: Callable[[Editor, ir.Node, Attributes], ir.Value | Sequence[ir.Value]]
-    inputs: tuple[int, ...] = (1,)
+    expand: Expand
+    inputs: Sequence[int] = (1,)
     attributes: Mapping[str, Any] = field(default_factory=dict)
     domains: tuple[str, ...] = GENERAL_DOMAINS
 

@@ -14,15 +14,17 @@ from mtop.kernels.base import Array, DType, MtopError
 from mtop.kernels.threshold.quantize import OPERANDS, OVERFLOWS, ROUNDING_MODES, Formula, quantize_launch
 from mtop.ops.definition import Attributes, Native, Op, Plan, Tensor
 
+_OTHER_NAMES = {"ROUND": "HALF_EVEN", "ROUND_TO_ZERO": "DOWN"}
 _SHORT_RUN = 64  # elements per channel, below which the operands are spelled out for each element
 
 
 def _formula(node: ir.Node, attributes: Attributes) -> Formula:
     if node.op_type == "BipolarQuant":
         return Formula("bipolar")
-    mode = attributes["rounding_mode"].upper().replace("ROUND", "HALF_EVEN")
+    mode = attributes["rounding_mode"].upper()
+    mode = _OTHER_NAMES.get(mode, mode)
     if mode not in ROUNDING_MODES:
-        known = ", ".join(("ROUND", *ROUNDING_MODES))
+        known = ", ".join((*_OTHER_NAMES, *ROUNDING_MODES))
         raise MtopError(f"rounding_mode {attributes['rounding_mode']!r} is not one of {known}")
     if node.op_type == "FloatQuant":
         has_inf = attributes["has_inf"] or attributes["has_infinity"]
@@ -74,6 +76,17 @@ def add_quantizer(editor: Editor, formula: Formula, x: ir.Value, operands: Seque
     else:
         y = _add_with_broadcast(editor, formula, x, [editor.cast(value, real) for value in operands])
     return editor.cast(y, result) if result == np.float16 else y
+
+
+def add_shift_right(editor: Editor, x: ir.Value, places: int) -> ir.Value:
+    operands = [editor.constant(number, np.float32) for number in (1, 0, places + 1, 1)]
+    return add_quantizer(editor, Formula("shift", "FLOOR"), x, operands)
+
+
+def add_whole(editor: Editor, x: ir.Value, rounding: str, bits: int = 32, **limits: Any) -> ir.Value:
+    """Round to an integer of so many bits. `limits` are the formula's `signed` and `narrow`."""
+    operands = [editor.constant(number, np.float32) for number in (1, 0, bits)]
+    return add_quantizer(editor, Formula("int", rounding, **limits), x, operands)
 
 
 def _add_with_broadcast(editor: Editor, formula: Formula, x: ir.Value, operands: list[ir.Value]) -> ir.Value:

@@ -16,18 +16,18 @@ def add_matches(editor: Editor, a: ir.Value, b: ir.Value) -> ir.Value:
     return editor.op("Mul", editor.op("Add", editor.op("MatMul", a, b), length), 0.5)
 
 
-def add_xnor_popcount(editor: Editor, a: ir.Value, b: ir.Value) -> ir.Value:
-    a, b = (editor.op("Sub", editor.op("Mul", bits, 2), 1) for bits in (a, b))
-    return add_matches(editor, a, b)
+def add_signs(editor: Editor, bits: ir.Value) -> ir.Value:
+    """-1 for each 0, and +1 for each 1."""
+    return editor.op("Sub", editor.op("Mul", bits, 2), 1)
+
+
+def _xnor_popcount(editor: Editor, node: ir.Node, _: Attributes) -> ir.Value:
+    return add_matches(editor, add_signs(editor, operand(node, 0)), add_signs(editor, operand(node, 1)))
 
 
 def pass_through(editor: Editor, node: ir.Node, _: Attributes) -> list[ir.Value]:
     return [operand(node, 0)] * len(node.outputs)
 
 
-XNOR_POPCOUNT = Op(
-    ("XnorPopcountMatMul",),
-    lambda editor, node, _: add_xnor_popcount(editor, operand(node, 0), operand(node, 1)),
-    (2,),
-)
+XNOR_POPCOUNT = Op(("XnorPopcountMatMul",), _xnor_popcount, (2,))
 DEBUG_MARKER = Op(("DebugMarker",), pass_through, attributes={"export_debug_name": ""})

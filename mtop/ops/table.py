@@ -6,8 +6,8 @@ from mtop.graph import shapes
 from mtop.graph.edit import Editor
 from mtop.kernels.base import MtopError
 from mtop.ops import multithreshold, quantizers, simple, windows
-from mtop.ops.definition import MICROSOFT_DOMAIN, NATIVE_DOMAIN, Op
-from mtop.ops.finn.layers import LAYERS
+from mtop.ops.definition import ANY_NUMBER, MICROSOFT_DOMAIN, NATIVE_DOMAIN, Op
+from mtop.ops.finn.layers import LAYERS, why_unsupported
 
 OPS = (
     multithreshold.MULTITHRESHOLD,
@@ -43,14 +43,20 @@ def is_supported(node: ir.Node, opsets: dict[str, int]) -> bool:
 def unsupported_ops(model: ir.Model) -> list[str]:
     """Each op that nothing here can run, with its first node."""
     nodes = [node for node in model.graph.all_nodes() if not is_supported(node, model.opset_imports)]
-    first = {f"{node.domain}.{node.op_type}".lstrip("."): node.name for node in reversed(nodes)}
-    return [f"{op} (node {name!r})" for op, name in sorted(first.items())]
+    first = {f"{node.domain}.{node.op_type}".lstrip("."): node for node in reversed(nodes)}
+    return [f"{op} ({_where_and_why(first[op])})" for op in sorted(first)]
+
+
+def _where_and_why(node: ir.Node) -> str:
+    reason = why_unsupported(node)
+    return f"node {node.name!r}: {reason}" if reason else f"node {node.name!r}"
 
 
 def expand(editor: Editor, node: ir.Node, op: Op) -> list[ir.Node]:
     """Replace a node by standard and native ones, whose results keep its output names. Returns them."""
     if len(node.inputs) not in op.inputs:
-        raise MtopError(f"it takes {' or '.join(map(str, op.inputs))} inputs, not {len(node.inputs)}")
+        counts = "1 or more" if op.inputs == ANY_NUMBER else " or ".join(map(str, op.inputs))
+        raise MtopError(f"it takes {counts} inputs, not {len(node.inputs)}")
     if not node.outputs or not all(output.name for output in node.outputs):
         raise MtopError("an output is missing")
     for value in node.inputs:
@@ -59,7 +65,7 @@ def expand(editor: Editor, node: ir.Node, op: Op) -> list[ir.Node]:
     built = op.expand(editor.at(node), node, op.read(node))
     results = [built] if isinstance(built, ir.Value) else list(built)
     if len(results) != len(node.outputs):
-        raise MtopError(f"it has {len(results)} output, not {len(node.outputs)}")
+        raise MtopError(f"it has {len(results)} output{'s' * (len(results) > 1)}, not {len(node.outputs)}")
     results = [value if value.producer() in editor.created else editor.op("Identity", value) for value in results]
     created = list(editor.created)
     for old, new in zip(node.outputs, results, strict=True):

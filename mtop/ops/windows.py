@@ -10,9 +10,8 @@ from mtop.graph.edit import Editor
 from mtop.graph.values import Dims, dims, dtype_of, inverse, operand, rank, show_shape
 from mtop.kernels.base import DType, MtopError
 from mtop.kernels.product.windows import Window, depthwise_launch, patches_launch
-from mtop.kernels.threshold.quantize import Formula
 from mtop.ops.definition import Attributes, Maybe, Native, Op, Plan, Tensor
-from mtop.ops.quantizers import add_quantizer
+from mtop.ops.quantizers import add_shift_right
 
 TO_NCHW, TO_NHWC = [0, 3, 1, 2], [0, 2, 3, 1]
 _CHANNELS_LAST = ("qonnx.custom_op.channels_last",)
@@ -103,13 +102,11 @@ def add_window_sum(editor: Editor, x: ir.Value, window: Window, weights: ir.Valu
     return editor.op("Conv", editor.cast(x, np.float32), weights, group=shape[1], **geometry)
 
 
-def add_shifted_sum(editor: Editor, sums: ir.Value, taps: int, in_bits: int, out_bits: int) -> ir.Value:
+def _add_shifted_sum(editor: Editor, sums: ir.Value, taps: int, in_bits: int, out_bits: int) -> ir.Value:
     """Keep the top `out_bits` of sums of `taps` numbers of `in_bits` each."""
     if not (1 <= in_bits <= 64 and out_bits >= 1):
         raise MtopError(f"cannot pool from {in_bits} bits to {out_bits}")
-    shift = max(0, (((1 << in_bits) - 1) * taps).bit_length() - out_bits)
-    operands = [editor.constant(number, np.float32) for number in (1, 0, shift + 1, 1)]
-    return add_quantizer(editor, Formula("shift", "FLOOR"), sums, operands)
+    return add_shift_right(editor, sums, max(0, (((1 << in_bits) - 1) * taps).bit_length() - out_bits))
 
 
 def _quant_avg_pool(editor: Editor, node: ir.Node, a: Attributes) -> ir.Value:
@@ -117,7 +114,7 @@ def _quant_avg_pool(editor: Editor, node: ir.Node, a: Attributes) -> ir.Value:
         raise MtopError(f"data_layout must be NCHW or NHWC, not {a['data_layout']!r}")
     x, perm = operand(node, 0), TO_NCHW if a["data_layout"] == "NHWC" else []
     sums = add_window_sum(editor, editor.transpose(x, perm), Window((a["kernel"],) * 2, (a["stride"],) * 2))
-    y = add_shifted_sum(editor, editor.transpose(sums, inverse(perm)), a["kernel"] ** 2, a["ibits"], a["obits"])
+    y = _add_shifted_sum(editor, editor.transpose(sums, inverse(perm)), a["kernel"] ** 2, a["ibits"], a["obits"])
     return editor.cast(y, dtype_of(x))
 
 
