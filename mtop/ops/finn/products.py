@@ -36,10 +36,9 @@ def _factors(editor: Editor, node: ir.Node, a: Attributes, x: ir.Value) -> list[
 def _activate(editor: Editor, node: ir.Node, a: Attributes, sums: ir.Value) -> ir.Value:
     if a["noActivation"]:  # the hardware then accumulates in the output's type
         return sums
-    declare(sums, node, "accumulator", "accDataType")
-    table = declare(operand(node, 2), node, "thresholds", "accDataType")
+    declare(sums, node, "accumulator", "accDataType")  # the thresholds may be given a wider type
     scale, bias = (2, -1) if a["outputDataType"] == "BIPOLAR" else (1, a["ActVal"])
-    return add_levels(editor, sums, table, bias, scale)
+    return add_levels(editor, sums, operand(node, 2), bias, scale)
 
 
 def _mvau(editor: Editor, node: ir.Node, a: Attributes) -> ir.Value:
