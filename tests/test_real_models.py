@@ -32,17 +32,33 @@ def run(model, path):
     return session.run(None, {info.name: x})[0], info.name, x
 
 
+def check_outputs(model, folder, stage):
+    """All outputs on all samples, against the stage's own expected ones or else the export's."""
+    session, inputs = mtop.Session(model), np.load(folder / "inputs.npz")
+    feeds = {info.name: inputs[str(k)].reshape(-1, *info.shape[1:]) for k, info in enumerate(session.get_inputs())}
+    own = folder / f"{stage}.expected.npz"
+    expected, results = np.load(own if own.exists() else folder / "0_export.expected.npz"), session.run(None, feeds)
+    assert len(results) == len(expected)
+    # Float sums differ between processors, and in a million activations that flips a few levels.
+    allowed = 0.002 if folder.name.startswith("espcn") else 0
+    network = Network.of(model)
+    program = Program(network, list(feeds), [output.name for output in network.outputs])
+    first_sample = program.run({key: x[:1] for key, x in feeds.items()})
+    for k, (found, alone) in enumerate(zip(results, first_sample, strict=True)):
+        wanted = expected[str(k)]
+        assert found.shape == wanted.shape
+        assert (~(np.abs(found - wanted) <= 1e-5 * np.abs(wanted).max())).mean() <= allowed
+        assert_same_bits(found[:1], alone)
+
+
 @pytest.mark.parametrize("path", WELL_FORMED, ids=name)
 def test_expected_outputs(path):
-    found, input_name, x = run(path, path)
-    own = path.with_suffix(".expected.npz")
-    wanted = np.load(own if own.exists() else path.parent / "0_export.expected.npz")["0"]
-    assert found.shape == wanted.shape
-    # Float sums differ between processors, and in a million activations that flips a few levels.
-    allowed = 0.002 if path.parent.name.startswith("espcn") else 0
-    assert (np.abs(found - wanted) > 1e-5 * np.abs(wanted).max()).mean() <= allowed
-    network = Network.of(path)
-    assert_same_bits(found[:1], Program(network, [input_name], [network.outputs[0].name]).run({input_name: x[:1]})[0])
+    check_outputs(path, path.parent, path.stem)
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*/partitioned/parent.onnx")), ids=lambda path: path.parts[-3])
+def test_expected_outputs_of_partitioned_models(path):
+    check_outputs(path, path.parent.parent, "4_hw")
 
 
 @pytest.mark.parametrize("file", MALFORMED)

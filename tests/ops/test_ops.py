@@ -39,6 +39,11 @@ def in_qonnx(model, x, out_shape):
     return context["y0"]
 
 
+@pytest.mark.parametrize("mode", ["ROUND_TO_ZERO", "round_to_zero"])
+def test_brevitas_name_for_rounding_down(mode):
+    assert_same(run_node("Quant", F([-1.75, -0.5, 0.75, 2.5]), 1, 0, 4, rounding_mode=mode), F([-1, 0, 0, 2]))
+
+
 @pytest.mark.parametrize("mode", ["ROUND", "HALF_DOWN"])
 def test_quant_matches_at_ties(mode):
     x = inputs_near_ties(np.random.default_rng(0), F([0.5]))
