@@ -32,19 +32,22 @@ def _maximum(editor: Editor, a: ir.Value, b: ir.Value) -> ir.Value:
 
 
 def _logical(op: str) -> Binary:
-    return lambda editor, a, b: editor.cast(editor.op(op, editor.cast(a, bool), editor.cast(b, bool)), np.float32)
+    return _as_number(lambda editor, a, b: editor.op(op, editor.cast(a, bool), editor.cast(b, bool)))
 
 
-def _comparison(op: str, *opposites: str) -> Binary:
-    """Before opset 12, a comparison that holds for equal floats is spelled as none of its `opposites`."""
+def _equal(editor: Editor, a: ir.Value, b: ir.Value) -> ir.Value:
+    if editor.opset >= 11:  # the first whose Equal takes floats
+        return editor.op("Equal", a, b)
+    return editor.op("Not", editor.op("Or", editor.op("Less", a, b), editor.op("Greater", a, b)))
 
-    def compare(editor: Editor, a: ir.Value, b: ir.Value) -> ir.Value:
-        if editor.opset >= 12 or not opposites:
-            return editor.cast(editor.op(op, a, b), np.float32)
-        fails = [editor.op(opposite, a, b) for opposite in opposites]
-        return editor.cast(editor.op("Not", editor.op("Or", fails[0], fails[-1])), np.float32)
 
-    return compare
+def _or_equal(op: str) -> Binary:
+    """Older releases of onnx infer no type for LessOrEqual and GreaterOrEqual."""
+    return lambda editor, a, b: editor.op("Or", editor.op(op, a, b), _equal(editor, a, b))
+
+
+def _as_number(test: Binary) -> Binary:
+    return lambda editor, a, b: editor.cast(test(editor, a, b), np.float32)
 
 
 def _bits(editor: Editor, x: ir.Value) -> ir.Value:
@@ -72,11 +75,9 @@ _OPERATIONS: dict[str, Binary] = {
     "Max": _maximum,
     **{op: _logical(op) for op in ("And", "Or", "Xor")},
     **{f"Bitwise{op}": _bitwise(op) for op in ("And", "Or", "Xor")},
-    "Less": _comparison("Less"),
-    "Greater": _comparison("Greater"),
-    "LessOrEqual": _comparison("LessOrEqual", "Greater"),
-    "GreaterOrEqual": _comparison("GreaterOrEqual", "Less"),
-    "Equal": _comparison("Equal", "Less", "Greater"),
+    **{op: _as_number(_standard(op)) for op in ("Less", "Greater")},
+    **{f"{op}OrEqual": _as_number(_or_equal(op)) for op in ("Less", "Greater")},
+    "Equal": _as_number(_equal),
 }
 
 
