@@ -61,45 +61,61 @@ class Network:
             self.add("Quant", scale, 0, max(2, self.bits), domain=QONNX, source=source, signed=1, narrow=1),
         )
 
-    def activation(self, sums, weight_scale):
-        """Batch normalisation, Relu and a quantizer. Returns their thresholds in integer sums, or adds them."""
+    def levels(self, signed):
+        """The least level of an activation, and its datatype."""
+        return (-(2 ** (self.bits - 1)), f"INT{self.bits}") if signed else (0, f"UINT{self.bits}")
+
+    def quantizer(self, signed):
+        if not signed:
+            self.add("Relu")
+        self.add("Quant", self.activation_scale, 0, self.bits, domain=QONNX, signed=int(signed), narrow=0)
+
+    def activation(self, sums, weight_scale, signed=False):
+        """Batch normalisation and a quantizer. Returns their thresholds in integer sums, or adds them."""
         steps, unit, axes = 2**self.bits - 1, self.scale * weight_scale, tuple(range(sums.ndim - 1))
         mean, spread = (np.float32(unit * v) for v in (sums.mean(axes), np.hypot(sums.std(axes), sums.std() / 2) + 1))
         gamma = np.float32(self.rng.uniform(0.3, 0.5, len(mean)) * steps * self.activation_scale)
         beta = np.float32(self.rng.uniform(0.1, 0.4, len(mean)) * steps * self.activation_scale)
-        edges = (np.arange(steps) + 0.5) * np.float64(np.float32(self.activation_scale))
+        least = self.levels(signed)[0]
+        if signed:
+            gamma, beta = gamma / 2, np.float32(beta - steps * self.activation_scale / 4)
+        edges = (np.arange(steps) + least + 0.5) * np.float64(np.float32(self.activation_scale))
         gain = gamma / np.sqrt(np.float64(spread**2) + 1e-5)
         table = np.ceil(((edges - beta[:, None]) / gain[:, None] + mean[:, None]) / unit)
-        self.data = sum((sums >= column).astype(np.float32) for column in table.T)
+        counts = [np.searchsorted(row, sums[..., c], "right") for c, row in enumerate(table)]
+        self.data = np.stack(counts, -1).astype(np.float32) + least
         self.scale = self.activation_scale
         if self.form == "export":
             self.add("BatchNormalization", gamma, beta, mean, spread**2)
-            self.add("Relu")
-            self.add("Quant", self.activation_scale, 0, self.bits, domain=QONNX, signed=0, narrow=0)
+            self.quantizer(signed)
         return table
 
-    def product(self, matrix, table):
+    def product(self, matrix, table, signed=False):
         """A matrix product and its thresholds, in the forms after streamlining."""
-        datatype = f"UINT{self.bits}"
+        least, datatype = self.levels(signed)
         if self.form == "hardware":
-            self.add("MVAU", matrix, table, domain=FINN, outputDataType=datatype)
+            self.add("MVAU", matrix, table, domain=FINN, outputDataType=datatype, ActVal=least or None)
         else:
             self.add("MatMul", matrix)
-            self.threshold(table, 0, datatype)
+            self.threshold(table, least, datatype)
+
+    def windows(self, kernel, stride, pad):
+        """The calibration data as (N, H, W, C, kh, kw)."""
+        padded = np.pad(self.data, ((0, 0), (pad, pad), (pad, pad), (0, 0)))
+        return np.lib.stride_tricks.sliding_window_view(padded, (kernel, kernel), (1, 2))[:, ::stride, ::stride]
 
     def patches(self, kernel, stride, pad):
-        """The calibration data as (N, H, W, C, kh, kw); in the channels-last forms, the nodes that gather it."""
-        padded = np.pad(self.data, ((0, 0), (pad, pad), (pad, pad), (0, 0)))
-        if self.form == "lowered" and kernel > 1:
+        """The windows; in the channels-last forms, with the nodes that gather them."""
+        if self.form == "lowered" and max(kernel, stride) > 1:
             geometry = {"kernel_size": [kernel] * 2, "stride": [stride] * 2, "pad_amount": [pad] * 4}
             self.add("Im2Col", domain=QONNX, input_shape=str((1, *self.data.shape[1:])), **geometry)
-        elif self.form == "hardware" and kernel > 1:
+        elif self.form == "hardware" and max(kernel, stride) > 1:
             if pad:
                 self.add("FMPadding", domain=FINN, Padding=[pad] * 4)
             self.add("ConvolutionInputGenerator", domain=FINN, ConvKernelDim=[kernel] * 2, Stride=[stride] * 2)
-        return np.lib.stride_tricks.sliding_window_view(padded, (kernel, kernel), (1, 2))[:, ::stride, ::stride]
+        return self.windows(kernel, stride, pad)
 
-    def conv(self, channels, kernel, stride=1, pad=0, depthwise=False):
+    def conv(self, channels, kernel, stride=1, pad=0, depthwise=False, signed=False):
         whole, scale, weights = self.draw_weights((channels, 1 if depthwise else self.data.shape[-1], kernel, kernel))
         patches, whole = np.float32(self.patches(kernel, stride, pad)), np.float32(whole)
         sums = (
@@ -109,24 +125,44 @@ class Network:
         )
         if not self.channels_last:
             self.add("Conv", weights, strides=[stride] * 2, pads=[pad] * 4, group=channels if depthwise else 1)
-        table, datatype = self.activation(sums, scale), f"UINT{self.bits}"
+        table, (least, datatype) = self.activation(sums, scale, signed), self.levels(signed)
         if self.form == "streamlined":
-            self.threshold(table, 0, datatype)
+            self.threshold(table, least, datatype)
         elif self.form == "hardware" and depthwise:
-            self.add("VVAU", whole, table, domain=FINN, Kernel=[kernel] * 2, Channels=channels, outputDataType=datatype)
+            stated = {"Kernel": [kernel] * 2, "Channels": channels, "outputDataType": datatype, "ActVal": least or None}
+            self.add("VVAU", whole, table, domain=FINN, **stated)
         elif self.channels_last:
             dense = whole * np.eye(channels, dtype=np.float32)[:, :, None, None] if depthwise else whole
-            self.product(dense.transpose(2, 3, 1, 0).reshape(-1, channels), table)
+            self.product(dense.transpose(2, 3, 1, 0).reshape(-1, channels), table, signed)
 
-    def pool(self, size):
-        geometry = {"kernel_shape": [size] * 2, "strides": [size] * 2, "pads": [0] * 4}
+    def residual(self, *convolutions):
+        """Convolutions, each (channels, kernel, stride), added to their input or to a projection of it."""
+        start = self.tensor, self.data
+        for k, (channels, kernel, stride) in enumerate(convolutions, 1):
+            self.conv(channels, kernel, stride, kernel // 2, signed=k == len(convolutions))
+        branch, levels = self.tensor, self.data
+        self.tensor, self.data = start
+        if self.data.shape != levels.shape:
+            self.conv(channels, 1, max(stride for _, _, stride in convolutions), signed=True)
         if self.form == "hardware":
-            self.patches(size, size, 0)
+            self.add("AddStreams", branch, domain=FINN)
+        else:
+            self.add("Add", branch)
+        self.data = np.clip(self.data + levels, 0, 2**self.bits - 1)
+        if self.form == "export":
+            self.quantizer(signed=False)
+        else:
+            self.threshold(np.arange(1, 2**self.bits)[None], *self.levels(signed=False))
+
+    def pool(self, size, stride=None, pad=0):
+        stride = stride or size
+        geometry = {"kernel_shape": [size] * 2, "strides": [stride] * 2, "pads": [pad] * 4}
+        if self.form == "hardware":
+            self.patches(size, stride, pad)
             self.add("Pool", domain=FINN, Function="MaxPool", KernelSize=[size] * 2, Channels=self.data.shape[-1])
         else:
             self.add("MaxPoolNHWC" if self.channels_last else "MaxPool", domain=QONNX * self.channels_last, **geometry)
-        windows = np.lib.stride_tricks.sliding_window_view(self.data, (size, size), (1, 2))
-        self.data = windows[:, ::size, ::size].max(axis=(4, 5))
+        self.data = self.windows(size, stride, pad).max(axis=(4, 5))
 
     def flatten(self):
         if self.channels_last:
@@ -190,6 +226,23 @@ def mobilenet(form, width=8, bits=4, size=96, seed=0):
     network.pool(network.data.shape[1])
     network.flatten()
     return network.finish(100)
+
+
+def resnet(form, depth=18, bits=4, size=224, width=64, scale=0.37, seed=0):
+    """ResNet-18 or ResNet-50, with a maximum in place of the last average. Both branches of a block are quantized."""
+    network = Network(form, (3, size, size), bits, scale, seed)
+    network.conv(width, 7, 2, 3)
+    network.pool(3, 2, 1)
+    for stage, blocks in enumerate({18: (2, 2, 2, 2), 50: (3, 4, 6, 3)}[depth]):
+        for block in range(blocks):
+            channels, stride = width << stage, 2 if stage and not block else 1
+            if depth == 18:
+                network.residual((channels, 3, stride), (channels, 3, 1))
+            else:
+                network.residual((channels, 1, 1), (channels, 3, stride), (4 * channels, 1, 1))
+    network.pool(network.data.shape[1])
+    network.flatten()
+    return network.finish(1000)
 
 
 def small(form, seed=0):
