@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 import onnx
 import onnx_ir as ir
 
+from mtop.graph.disputed import is_disputed
 from mtop.graph.values import constant, name_of, reads, standard_op
 from mtop.kernels.base import MtopError
 
@@ -52,15 +53,20 @@ class Part:
             for k, value in enumerate(node.outputs):
                 if value in given:
                     graph.node[-1].output[k] += " (unused)"
-                elif not standard_op(node) and value.type is not None:  # onnxruntime infers nothing past these
+                elif _needs_stated_shape(node) and value.type is not None:
                     graph.value_info.append(_info(value))
         for k, value in enumerate(self.outputs):
-            graph.output.append(_info(value, shape=keep_names or not standard_op(value.producer())))
+            graph.output.append(_info(value, shape=keep_names or _needs_stated_shape(value.producer())))
             if value in given and not keep_names:
                 graph.output[-1].name += f" (output {k})"
                 graph.node.append(onnx.helper.make_node("Identity", [name_of(value)], [graph.output[-1].name]))
             given.add(value)
         return model
+
+
+def _needs_stated_shape(node: ir.Node | None) -> bool:
+    """onnxruntime infers nothing past a custom op, and drops a wrong inference only if the model contradicts it."""
+    return not standard_op(node) or is_disputed(node)
 
 
 def _info(value: ir.Value, shape: bool = True) -> onnx.ValueInfoProto:

@@ -5,6 +5,7 @@ import functools
 import onnx
 import onnx_ir as ir
 
+from mtop.graph.disputed import settle
 from mtop.graph.values import constant, dims, operand, rank, show_shape, standard_op, static_shape, subgraphs
 from mtop.kernels.base import MtopError
 
@@ -35,6 +36,7 @@ def infer(node: ir.Node, opsets: dict[str, int]) -> None:
         output.type, output.shape = kind or output.type, shape
     if node.outputs and node.outputs[0].shape is None and (size := _rank_despite_unknown_lengths(node)) is not None:
         node.outputs[0].shape = ir.Shape([None] * size)
+    settle(node, opset)
 
 
 def _check_ranks(node: ir.Node) -> None:

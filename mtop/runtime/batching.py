@@ -83,7 +83,8 @@ def widen(part: Part, model: onnx.ModelProto) -> None:
             info.type.tensor_type.shape.dim[0].dim_param = _BATCH
     for node, proto in zip(part.nodes, graph.node, strict=False):
         if standard_op(node) in RESHAPES:
-            name, shape = f"{proto.name} (shape)", [-1, *(dims(node.outputs[0]) or ())[1:]]
+            # 0 keeps the number of samples, where -1 would make up for a wrong length by mixing them.
+            name, shape = f"{proto.name} (shape)", [0, *(dims(node.outputs[0]) or ())[1:]]
             graph.initializer.append(onnx.numpy_helper.from_array(np.array(shape, np.int64), name))
             proto.CopyFrom(helper.make_node("Reshape", [proto.input[0], name], proto.output, proto.name))
 

@@ -120,7 +120,11 @@ class Program:
         """The inputs, and so the outputs, have one more axis in front. Runs on the calling thread."""
         try:
             with about(self.network.name):
-                return self._run_stack(stacks)
+                results = self._run_stack(stacks)
+                for name, y in zip(self.outputs, results, strict=True):
+                    if stacks and len(y) != len(stacks[0]):  # callers would leave rows unwritten
+                        raise MtopError(f"{name!r} has {len(y)} results for {len(stacks[0])} samples")
+                return results
         except MtopError:
             if self.accelerate:
                 return self._as_written.run_stack(stacks)

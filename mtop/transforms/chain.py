@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx import helper
 
+from mtop.graph.disputed import may_pool_only_padding
 from mtop.graph.edit import Editor
 from mtop.graph.values import attribute, constant, dims, dtype_of, operand, permutation, rank, standard_op
 from mtop.kernels.base import Array
@@ -171,7 +172,7 @@ def _link(value: ir.Value, axis: int | None) -> Link | None:
         return _batch_norm(node, axis)
     if op == "Transpose":
         return Link(node, x, None if axis is None else (permutation(node) or [])[axis])
-    if op == "MaxPool" and axis in (None, 1):
+    if op == "MaxPool" and axis in (None, 1) and not may_pool_only_padding(node):
         return Link(node, x, axis)
     if op in RESHAPES and all(constant(other) is not None for other in node.inputs[1:]):
         if axis is None:

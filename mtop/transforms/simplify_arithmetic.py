@@ -9,6 +9,7 @@ Unless `assume_finite` is set, declines where NaN, infinity or the sign of a zer
 import numpy as np
 import onnx_ir as ir
 
+from mtop.graph.disputed import may_pool_only_padding
 from mtop.graph.values import (
     attribute,
     constant,
@@ -62,7 +63,7 @@ class _Simplifier:
             fill = attribute(node, "value")
             number = 0 if fill is None else next((n for n in (0, 1) if (fill.numpy() == n).all()), None)
         elif op in _KEEP_ZERO_AND_ONE or (op == "Neg" and self.uniform(node.inputs[0]) == 0):
-            number = self.uniform(node.inputs[0])
+            number = None if may_pool_only_padding(node) else self.uniform(node.inputs[0])
         elif op == "Concat" and len(numbers := set(map(self.uniform, node.inputs))) == 1:
             number = numbers.pop()
         self.known[node.outputs[0]] = number

@@ -1,0 +1,150 @@
+"""The nodes to whose results ONNX's inference may give another shape than onnxruntime does. onnxruntime counts."""
+
+import atexit
+import functools
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime
+
+from mtop.graph.values import Dims, attribute, constant, dims, operand, optional_operand, standard_op
+from mtop.kernels.base import Array
+from mtop.kernels.process import lock_delaying_fork
+
+_POOLS = ("MaxPool", "AveragePool", "LpPool")
+_FOR_AN_UNKNOWN_LENGTH = 1 << 16
+_OPEN_ENDS = (2**31 - 1, 2**63 - 1)
+
+_asking = lock_delaying_fork()
+atexit.register(_asking.acquire)  # a daemon thread must not be in onnxruntime when the interpreter ends
+
+
+def is_disputed(node: ir.Node | None) -> bool:
+    op = standard_op(node)
+    if node is None or op not in (*_POOLS, "ConvTranspose"):
+        return op in _RULES
+    if op == "ConvTranspose":
+        return "output_shape" in node.attributes or _pads_itself(node)
+    return bool(attribute(node, "ceil_mode")) or (_pads_itself(node) and _is_dilated(node))
+
+
+def settle(node: ir.Node, opset: int) -> None:
+    """Correct the shapes that ONNX gave to a node's results."""
+    if is_disputed(node) and operand(node, 0).shape is not None:
+        shape = _RULES[node.op_type](node, opset)
+        for output in node.outputs:
+            output.shape = None if shape is None else shape.copy()
+
+
+def may_pool_only_padding(node: ir.Node) -> bool:
+    """Whether this is a MaxPool of which a window may miss the input. It then gives the type's lowest number."""
+    if standard_op(node) != "MaxPool" or not (attribute(node, "ceil_mode") or _is_dilated(node)):
+        return False
+    before, after = dims(operand(node, 0)), dims(node.outputs[0])
+    if before is None or after is None or _pads_itself(node):
+        return True
+    for axis, (length, windows) in enumerate(zip(before[2:], after[2:], strict=True)):
+        pad, stride, dilation = (
+            (attribute(node, name) or [default] * len(before))[axis]
+            for name, default in (("pads", 0), ("strides", 1), ("dilations", 1))
+        )
+        steps_over = pad > 0 and dilation > (length or 1)
+        if length is None or windows is None:
+            starts_past = attribute(node, "ceil_mode") or any(attribute(node, "pads", ()))
+        else:
+            starts_past = (windows - 1) * stride - pad >= length
+        if steps_over or starts_past:
+            return True
+    return False
+
+
+def _pads_itself(node: ir.Node) -> bool:
+    return str(attribute(node, "auto_pad")).startswith("SAME")
+
+
+def _is_dilated(node: ir.Node) -> bool:
+    return any(n != 1 for n in attribute(node, "dilations", ()))
+
+
+def _windows(node: ir.Node, opset: int) -> ir.Shape | None:
+    """onnxruntime's releases count windows differently, so the installed one runs the node on a batch of none."""
+    x, inferred = operand(node, 0), node.outputs[0].shape
+    image, kernel = (dims(x) or ())[2:], attribute(node, "kernel_shape")
+    shapes = [(0, 1, *(n or _FOR_AN_UNKNOWN_LENGTH for n in image))]
+    if node.op_type == "ConvTranspose":
+        kernel = kernel or (dims(operand(node, 1)) or ())[2:]
+        shapes.append((1, 1, *kernel))
+    if inferred is None or not kernel or None in kernel:
+        return None
+    stated = {name: value for name, value in node.attributes.items() if name != "group"}
+    probe = ir.node(node.op_type, [ir.val(f"x{k}") for k in range(len(shapes))], stated, outputs=[ir.val("y")])
+    found = _shape_in_onnxruntime(ir.serde.serialize_node(probe).SerializeToString(), opset, tuple(shapes))
+    lengths = (n and length for n, length in zip(image, (found or (None,) * len(shapes[0]))[2:], strict=True))
+    return ir.Shape([*inferred[:2], *lengths])
+
+
+@functools.lru_cache(maxsize=256)
+def _shape_in_onnxruntime(data: bytes, opset: int, shapes: tuple[tuple[int, ...], ...]) -> Dims | None:
+    node = onnx.NodeProto.FromString(data)
+    *inputs, y = (onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in (*node.input, "y"))
+    graph = onnx.helper.make_graph([node], "probe", inputs, [y])
+    model = onnx.helper.make_model(graph, ir_version=8, opset_imports=[onnx.helper.make_opsetid("", opset)])
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    try:
+        feeds = {name: np.zeros(shape, np.float32) for name, shape in zip(node.input, shapes, strict=True)}
+        with _asking:
+            session = onnxruntime.InferenceSession(
+                model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=0
+            )
+            return tuple(session.run(None, feeds)[0].shape)
+    except Exception:  # the real run reports it, with the node's name
+        return None
+
+
+def _scaled(node: ir.Node, opset: int) -> ir.Shape | None:
+    """onnxruntime multiplies in float32, where 10 * 0.7 is 7."""
+    before, shape = dims(operand(node, 0)) or (), node.outputs[0].shape
+    scales = attribute(node, "scales", constant(optional_operand(node, 1 if opset < 11 else 2)))
+    if shape is None or scales is None:
+        return shape
+    lengths = list(shape)
+    for axis, scale in zip(attribute(node, "axes", range(len(before))), np.ravel(scales), strict=False):
+        if (length := before[axis]) is not None and 0 < float(scale) * length < 2**62:
+            lengths[axis] = int(np.float32(length) * np.float32(scale))
+    return ir.Shape(lengths)
+
+
+def _sliced(node: ir.Node, opset: int) -> ir.Shape | None:
+    """onnxruntime takes the largest integers for an open end when it steps backwards too."""
+    before, shape = dims(operand(node, 0)) or (), node.outputs[0].shape
+    known: list[Array | None] = [constant(optional_operand(node, k)) for k in range(1, 5)]
+    starts, ends, axes, steps = known
+    if opset < 10:
+        starts, ends, axes = (attribute(node, name) for name in ("starts", "ends", "axes"))
+    if shape is None or starts is None or ends is None or any(v and v.const_value is None for v in node.inputs[1:]):
+        return shape
+    lengths, count = list(shape), np.size(starts)
+    operands = starts, ends, np.arange(count) if axes is None else axes, np.ones(count, int) if steps is None else steps
+    for start, end, axis, step in zip(*(np.ravel(numbers).tolist() for numbers in operands), strict=False):
+        if step and -len(before) <= axis < len(before) and (length := before[axis]):
+            lengths[axis] = len(range(length)[max(start, -length) : None if end in _OPEN_ENDS else end : step])
+    return ir.Shape(lengths)
+
+
+def _squeezed(node: ir.Node, opset: int) -> ir.Shape | None:
+    """onnxruntime takes an empty list of axes for all of length 1."""
+    axes, before = attribute(node, "axes", constant(optional_operand(node, 1))), dims(operand(node, 0)) or ()
+    if axes is None or np.size(axes):
+        return node.outputs[0].shape
+    return None if None in before else ir.Shape([n for n in before if n != 1])
+
+
+_RULES = {
+    **dict.fromkeys((*_POOLS, "ConvTranspose"), _windows),
+    **dict.fromkeys(("Resize", "Upsample"), _scaled),
+    "Slice": _sliced,
+    "Squeeze": _squeezed,
+}
