@@ -4,7 +4,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 T = TypeVar("T")
 
@@ -33,14 +33,13 @@ def _renew_locks() -> None:
 os.register_at_fork(after_in_child=_renew_locks)
 
 
-class cached(Generic[T]):  # noqa: N801
+class cached(Generic[T]):
     """`functools.cached_property` without the lock that all instances share before Python 3.12."""
 
     def __init__(self, compute: Callable[[Any], T]) -> None:
         self._compute, self.__doc__ = compute, compute.__doc__
 
     def __get__(self, instance: Any, owner: type | None = None) -> T:
-        value: T = (
-            self if instance is None else vars(instance).setdefault(self._compute.__name__, self._compute(instance))
-        )
-        return value
+        if instance is None:
+            return cast(T, self)
+        return cast(T, vars(instance).setdefault(self._compute.__name__, self._compute(instance)))

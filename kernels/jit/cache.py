@@ -10,7 +10,6 @@ import functools
 import hashlib
 import os
 import sys
-import threading
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,6 +20,7 @@ import platformdirs
 from numba.core.registry import cpu_target
 
 from mtop.kernels.base import MtopError, replacing
+from mtop.kernels.process import lock_delaying_fork
 
 T = TypeVar("T")
 
@@ -29,8 +29,7 @@ TRIPLE, CPU, FEATURES = cpu_target.target_context.codegen().magic_tuple()
 JIT_OPTIONS = {"error_model": "numpy", "_nrt": False, "boundscheck": False}
 
 _DIGEST_BYTES = 32
-_lock = threading.RLock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+_lock = lock_delaying_fork()
 
 
 def immortal(thing: T) -> T:

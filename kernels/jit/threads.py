@@ -3,6 +3,7 @@
 import collections
 import functools
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TypeVar
@@ -10,9 +11,12 @@ from typing import TypeVar
 import numpy as np
 
 from mtop.kernels.base import MtopError
+from mtop.kernels.jit.interrupts import stop_calls
 
 T = TypeVar("T")
 U = TypeVar("U")
+
+_STOPPING_SECONDS = 0.01
 
 
 def thread_count(threads: int | None) -> int:
@@ -66,13 +70,22 @@ def in_order(function: Callable[[T], U], items: Iterable[T], threads: int) -> It
         yield from map(function, items)
         return
     waiting: collections.deque[Future[U]] = collections.deque()
-    pool = ThreadPoolExecutor(threads, "mtop")
+    workers: list[int] = []
+    pool = ThreadPoolExecutor(threads, "mtop", lambda: workers.append(threading.get_ident()))
     try:
         for item in items:
             waiting.append(_start(pool, function, item))
             if len(waiting) > 2 * threads:
-                yield waiting.popleft().result()
+                yield _oldest_result(waiting)
         while waiting:
-            yield waiting.popleft().result()
+            yield _oldest_result(waiting)
     finally:
-        pool.shutdown(cancel_futures=True)
+        running = [future for future in waiting if not future.cancel()]
+        while wait(running, _STOPPING_SECONDS).not_done:  # nobody wants these results any more
+            stop_calls(workers)
+        pool.shutdown()
+
+
+def _oldest_result(waiting: collections.deque[Future[U]]) -> U:
+    waiting[0].result()  # it stays listed until it has ended
+    return waiting.popleft().result()

@@ -22,11 +22,13 @@ atexit.register(_asking.acquire)  # a daemon thread must not be in onnxruntime w
 
 def is_disputed(node: ir.Node | None) -> bool:
     op = standard_op(node)
-    if node is None or op not in (*_POOLS, "ConvTranspose"):
-        return op in _RULES
+    if node is None or op not in _RULES:
+        return False
+    if op == "Concat":
+        return _joined_length(node) >= 2**31
     if op == "ConvTranspose":
         return "output_shape" in node.attributes or _pads_itself(node)
-    return bool(attribute(node, "ceil_mode")) or (_pads_itself(node) and _is_dilated(node))
+    return op not in _POOLS or bool(attribute(node, "ceil_mode")) or (_pads_itself(node) and _is_dilated(node))
 
 
 def settle(node: ir.Node, opset: int) -> None:
@@ -142,7 +144,22 @@ def _squeezed(node: ir.Node, opset: int) -> ir.Shape | None:
     return None if None in before else ir.Shape([n for n in before if n != 1])
 
 
+def _joined_length(node: ir.Node) -> int:
+    """0 if it is unknown."""
+    axis, shapes = attribute(node, "axis", 0), [dims(value) or () for value in node.inputs if value is not None]
+    lengths = [shape[axis] if -len(shape) <= axis < len(shape) else None for shape in shapes]
+    return 0 if None in lengths else sum(filter(None, lengths))
+
+
+def _joined(node: ir.Node, opset: int) -> ir.Shape | None:
+    """ONNX 1.17 adds the lengths in 32 bits."""
+    lengths = list(node.outputs[0].shape or operand(node, 0).shape or ())
+    lengths[attribute(node, "axis", 0)] = _joined_length(node)
+    return ir.Shape(lengths)
+
+
 _RULES = {
+    "Concat": _joined,
     **dict.fromkeys((*_POOLS, "ConvTranspose"), _windows),
     **dict.fromkeys(("Resize", "Upsample"), _scaled),
     "Slice": _sliced,

@@ -1,26 +1,30 @@
 """Read a model as the tools wrote it, refuse what is broken, and smooth out the rest."""
 
+import contextlib
 import copy
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import onnx
 import onnx_ir as ir
-from google.protobuf.message import DecodeError
-from onnx.external_data_helper import load_external_data_for_tensor, uses_external_data
-from onnx_ir.passes.common import InlinePass
+from google.protobuf.message import DecodeError, EncodeError
+from onnx.external_data_helper import ExternalDataInfo, load_external_data_for_tensor, uses_external_data
 
 from mtop.graph import partitions
 from mtop.graph.edit import Names, without_collection
+from mtop.graph.functions import inline_functions
 from mtop.graph.values import all_graphs, describe
-from mtop.kernels.base import MtopError, about
+from mtop.graph.weights import align_weights, put_weights, take_weights
+from mtop.kernels.base import Array, MtopError, about
 
 QONNX = "qonnx.custom_op.general"
 GENERAL_DOMAINS = (QONNX, "finn.custom_op.general", "onnx.brevitas", "finn")
 TEXT_SUFFIX = ".onnxtxt"
 DEFAULT_AXIS = "mtop.default_axis"  # a key in `node.meta`
+LARGEST_MODEL = 1 << 31  # bytes
+_TOO_LARGE = "the model is larger than the limit of 2 GiB, its external data and partitions included"
 _OPSET_WITHOUT_STANDARD_OPS = 13
 _OLDEST_OPSET = 7
 _FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
@@ -41,49 +45,118 @@ def source_name(model: ModelLike, otherwise: str = "model") -> str:
 
 
 def has_external_data(model: ModelLike) -> bool:
-    return isinstance(model, str | os.PathLike) and any(map(uses_external_data, _tensors(_parse(Path(model)))))
+    if not isinstance(model, str | os.PathLike):
+        return False
+    with about(source_name(model)):
+        return any(map(uses_external_data, _tensors(_Files().parse(Path(model)))))
 
 
 def unwrap(model: ModelLike) -> onnx.ModelProto:
     """The caller's own ModelProto, or one read from a path with its external data. Partitions stay as they are."""
     if isinstance(model, str | os.PathLike):
-        return _read(Path(model))
+        return _Files().read(Path(model))
     proto = getattr(model, "model", model)
     if not isinstance(proto, onnx.ModelProto):
         raise MtopError(f"expected a path, a ModelProto or a ModelWrapper, not {type(model).__name__}")
     return proto
 
 
+class Source(NamedTuple):
+    """A model that needs no other file, in the form that takes least memory. It can be pickled."""
+
+    skeleton: bytes  # the proto without its large tensors' data
+    weights: dict[str, Array]
+
+    @classmethod
+    def of(cls, model: "ModelLike | Source") -> "Source":
+        source = model if isinstance(model, Source) else cls.taking(private_proto(model))
+        align_weights(source.weights)  # only now, since it copies, and the proto is gone
+        return source
+
+    @classmethod
+    def taking(cls, proto: onnx.ModelProto) -> "Source":
+        """Leaves the proto hollow."""
+        weights = take_weights(proto.graph)
+        _check_size(sum(data.nbytes for data in weights.values()))
+        try:
+            return cls(proto.SerializeToString(), weights)
+        except (ValueError, EncodeError) as error:
+            raise MtopError(_TOO_LARGE) from error
+
+    def load(self, default_axis: int | None = None) -> ir.Model:
+        try:
+            proto = onnx.load_model_from_string(self.skeleton)
+        except DecodeError as error:
+            raise MtopError("its subgraphs are nested deeper than protobuf reads") from error
+        return from_proto(proto, default_axis, self.weights)
+
+
 def load(model: ModelLike, default_axis: int | None = None, name: str = "model") -> ir.Model:
     """A private copy: sorted, partitions and functions inlined, names unique, domains imported, weights not inputs."""
     with about(source_name(model, name)):
-        return from_proto(private_proto(model), default_axis)
+        return Source.of(model).load(default_axis)
 
 
 def private_proto(model: ModelLike, children: Mapping[str, Path] = {}) -> onnx.ModelProto:
     """A proto that needs no other file. `children` stands in for partitions' stored paths, by node name."""
-    path = Path(model) if isinstance(model, str | os.PathLike) else None
-    proto = unwrap(model) if path else copy.deepcopy(unwrap(model))
-    partitions.inline(proto, path, _read_partition, children)
+    path, files = Path(model) if isinstance(model, str | os.PathLike) else None, _Files()
+    proto = files.read(path) if path else copy.deepcopy(unwrap(model))
+    partitions.inline(proto, path, files.read_partition, children)
     return proto
 
 
-def _read_partition(path: Path) -> onnx.ModelProto:
-    proto = _read(path)
-    _check_whole(proto)
-    _check_names(proto.graph, set())
-    return proto
+class _Files:
+    """Reads the files of one model, and counts each one's bytes before it does."""
+
+    def __init__(self) -> None:
+        self._bytes = 0
+
+    def parse(self, path: Path) -> onnx.ModelProto:
+        with contextlib.suppress(OSError):  # reading reports it
+            self._count(path.stat().st_size)
+        return _parse(path)
+
+    def read(self, path: Path) -> onnx.ModelProto:
+        proto = self.parse(path)
+        external = [tensor for tensor in _tensors(proto) if uses_external_data(tensor)]
+        for tensor in external:
+            with _about_external_data(tensor, path.parent) as file:
+                info = ExternalDataInfo(tensor)
+                rest = max(0, file.stat().st_size - (info.offset or 0))
+            self._count(min(info.length or rest, rest))
+        for tensor in external:
+            with _about_external_data(tensor, path.parent):
+                load_external_data_for_tensor(tensor, str(path.parent))
+            tensor.data_location = onnx.TensorProto.DEFAULT
+            del tensor.external_data[:]
+        return proto
+
+    def read_partition(self, path: Path) -> onnx.ModelProto:
+        proto = self.read(path)
+        _check_whole(proto)
+        _check_names(proto.graph, set())
+        return proto
+
+    def _count(self, size: int) -> None:
+        self._bytes += size
+        _check_size(self._bytes)
+
+
+def _check_size(size: int) -> None:
+    if size >= LARGEST_MODEL:
+        raise MtopError(_TOO_LARGE)
 
 
 @without_collection()
-def from_proto(proto: onnx.ModelProto, default_axis: int | None) -> ir.Model:
-    """The result wraps the proto's tensors, and renaming one renames it there too."""
+def from_proto(proto: onnx.ModelProto, default_axis: int | None, weights: Mapping[str, Array] = {}) -> ir.Model:
+    """The result wraps the proto's tensors, and renaming one renames it there too. `weights` fill hollow ones."""
     if default_axis not in (None, 1, 2, -1, -2):
         raise MtopError(f"default_axis must be 1 or -1, not {default_axis!r}")
     _check_whole(proto)
     _check_names(proto.graph, set())
     try:
         result = ir.from_proto(proto)
+        put_weights(result.graph, weights)
         _inline_functions(result)
     except (ValueError, TypeError, RuntimeError, KeyError) as error:
         raise MtopError(f"not a valid ONNX model: {error.__cause__ or error}") from error
@@ -105,27 +178,19 @@ def _parse(path: Path) -> onnx.ModelProto:
         raise MtopError(f"not ONNX text in UTF-8: {' '.join(reason.split())}") from error
 
 
-def _read(path: Path) -> onnx.ModelProto:
-    proto = _parse(path)
-    for tensor in _tensors(proto):
-        if uses_external_data(tensor):
-            with about(f"tensor {tensor.name!r}"):
-                _read_external(tensor, path.parent)
-    return proto
-
-
-def _read_external(tensor: onnx.TensorProto, folder: Path) -> None:
+@contextlib.contextmanager
+def _about_external_data(tensor: onnx.TensorProto, folder: Path) -> Iterator[Path]:
+    """Yield the file that holds a tensor's data, and name both in any error."""
     location = next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
-    try:
-        if not (folder / location).resolve().is_relative_to(folder.resolve()):
-            raise MtopError(f"its external data {location!r} lies outside the model's folder")
-        if not (folder / location).is_file():
-            raise MtopError(f"its external data {location!r} is missing")
-        load_external_data_for_tensor(tensor, str(folder))
-    except (OSError, ValueError, TypeError, onnx.checker.ValidationError) as error:
-        raise MtopError(f"cannot read its external data {location!r}: {error}") from error
-    tensor.data_location = onnx.TensorProto.DEFAULT
-    del tensor.external_data[:]
+    with about(f"tensor {tensor.name!r}"):
+        try:
+            if not (folder / location).resolve().is_relative_to(folder.resolve()):
+                raise MtopError(f"its external data {location!r} lies outside the model's folder")
+            if not (folder / location).is_file():
+                raise MtopError(f"its external data {location!r} is missing")
+            yield folder / location
+        except (OSError, ValueError, TypeError, onnx.checker.ValidationError) as error:
+            raise MtopError(f"cannot read its external data {location!r}: {error}") from error
 
 
 def _tensors(part: onnx.ModelProto | onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.TensorProto]:
@@ -186,8 +251,7 @@ def _check_names(graph: onnx.GraphProto, outer: set[str]) -> None:
 def _inline_functions(model: ir.Model) -> None:
     for key in [key for key in model.functions if key[0] in GENERAL_DOMAINS]:
         del model.functions[key]  # exporters' placeholders for ops that have their own definition here
-    if model.functions:
-        InlinePass()(model)
+    inline_functions(model)
 
 
 def _tidy(model: ir.Model, default_axis: int | None) -> None:

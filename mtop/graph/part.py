@@ -1,15 +1,19 @@
 """The piece of a lowered graph between some inputs and some outputs, as a model of its own."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
 from mtop.graph.disputed import is_disputed
 from mtop.graph.values import constant, name_of, reads, standard_op
-from mtop.kernels.base import MtopError
+from mtop.graph.weights import is_weight
+from mtop.kernels.base import Array, MtopError
 
 _NEWEST_IR = 10  # that every supported onnxruntime loads
+_MOST_COPIED_BYTES = 1 << 23
 
 
 class Part:
@@ -34,8 +38,19 @@ class Part:
                     seen.add(node)
                     todo += [node, *reversed(reads(node))]
 
-    def proto(self, unpacked: Collection[ir.Value] = (), keep_names: bool = False) -> onnx.ModelProto:
-        """`unpacked` constants are listed as inputs too, which stops onnxruntime from packing them.
+    def weights(self) -> dict[ir.Value, Array]:
+        """The large constants, if together they are too much to copy. onnxruntime's own copies are a little faster."""
+        tensors = ((value, value.const_value) for value in self.constants)
+        large = {value: tensor.nbytes for value, tensor in tensors if tensor is not None and is_weight(tensor)}
+        if sum(large.values()) <= _MOST_COPIED_BYTES:
+            return {}
+        return {value: np.require(constant(value), requirements=["C", "A"]) for value in large}
+
+    def proto(
+        self, unpacked: Collection[ir.Value] = (), keep_names: bool = False, hollow: Collection[ir.Value] = ()
+    ) -> onnx.ModelProto:
+        """`unpacked` constants are listed as inputs too, which stops onnxruntime from packing them. `hollow` ones
+        are marked as external data.
 
         An output that is also an input, a constant or an earlier output becomes a copy, unless `keep_names`.
         """
@@ -45,9 +60,7 @@ class Part:
         graph.name = "mtop"
         graph.input.extend(_info(value) for value in (*self.inputs, *(v for v in self.constants if v in unpacked)))
         for value in self.constants:
-            constant(value)  # refuses data that does not fit its shape
-            ir.serde.serialize_tensor_into(graph.initializer.add(), value.const_value)  # type: ignore[arg-type]
-            graph.initializer[-1].name = name_of(value)
+            _write_constant(graph.initializer.add(), value, value in hollow)
         for node in self.nodes:
             ir.serde.serialize_node_into(graph.node.add(), node)
             for k, value in enumerate(node.outputs):
@@ -62,6 +75,18 @@ class Part:
                 graph.node.append(onnx.helper.make_node("Identity", [name_of(value)], [graph.output[-1].name]))
             given.add(value)
         return model
+
+
+def _write_constant(proto: onnx.TensorProto, value: ir.Value, hollow: bool) -> None:
+    tensor: Any = value.const_value
+    if hollow:
+        proto.data_type, proto.data_location = tensor.dtype, proto.EXTERNAL
+        proto.dims.extend(tensor.shape)
+        proto.external_data.add(key="location", value="memory")
+    else:
+        constant(value)  # refuses data that does not fit its shape
+        ir.serde.serialize_tensor_into(proto, tensor)
+    proto.name = name_of(value)
 
 
 def _needs_stated_shape(node: ir.Node | None) -> bool:

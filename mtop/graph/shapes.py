@@ -37,6 +37,10 @@ def infer(node: ir.Node, opsets: dict[str, int]) -> None:
     if node.outputs and node.outputs[0].shape is None and (size := _rank_despite_unknown_lengths(node)) is not None:
         node.outputs[0].shape = ir.Shape([None] * size)
     settle(node, opset)
+    for output in node.outputs:
+        if not all(n is None or 0 <= n < 2**63 for n in dims(output) or ()):
+            shape, output.shape = output.shape, None
+            raise MtopError(f"its output would have the shape {shape}")
 
 
 def _check_ranks(node: ir.Node) -> None:
@@ -95,9 +99,6 @@ def _ask_onnx(
     ) as error:
         shapes = ", ".join(f"{value.name!r} {value.dtype}{value.shape or ''}" for value in inputs)
         raise MtopError(f"{str(error).splitlines()[0]} (inputs: {shapes})") from error
-    for _, shape in results:
-        if shape is not None and any(isinstance(n, int) and n < 0 for n in shape):
-            raise MtopError(f"its output would have the shape {shape}")
     return results
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ import onnx
 from mtop.graph.values import Dims
 from mtop.kernels.base import Array, DType, MtopError, about
 from mtop.kernels.jit.cache import compile_function, immortal
+from mtop.kernels.process import lock_renewed_by_fork
 from mtop.native import entry_points
 from mtop.native.abi import ANY, FORM, MAX_RANK, NODE, ORT_INVALID_ARGUMENT, PLAN, REQUEST, Api
 from mtop.native.kernel_info import KernelInfo, call, dtype_for, view
@@ -106,7 +106,7 @@ def release_destroyed() -> None:
             _nodes.pop(address, None)
 
 
-_planning = threading.Lock()
+_planning = lock_renewed_by_fork()
 
 
 def _answer(address: int) -> None:

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import importlib.machinery
 import importlib.util
-import threading
 import weakref
 from typing import Any
 
@@ -14,10 +13,11 @@ import onnxruntime
 
 from mtop.kernels.base import MtopError
 from mtop.kernels.jit.cache import compile_function
+from mtop.kernels.process import lock_delaying_fork
 from mtop.native import abi, entry_points, nodes
 from mtop.ops.table import NATIVES
 
-_adding = threading.Lock()
+_adding = lock_delaying_fork()
 _registered: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 

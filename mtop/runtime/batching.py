@@ -110,7 +110,7 @@ def loop(model: onnx.ModelProto) -> None:
             body.node.insert(0, helper.make_node("Gather", [graph.input[-1].name, index], [info.name]))
             body.value_info.append(info)
     for k in reversed(range(len(body.initializer))):
-        if body.initializer[k].name in unpacked:
+        if body.initializer[k].name in unpacked or body.initializer[k].external_data:  # neither works in a body
             graph.initializer.append(body.initializer.pop(k))
     graph.output.extend(map(_stacked, body.output))
     del body.input[:]

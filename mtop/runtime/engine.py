@@ -12,36 +12,71 @@ from typing import Any
 import onnx
 import onnxruntime
 
+from mtop.graph.part import Part
 from mtop.graph.save import serialize
+from mtop.graph.values import name_of
 from mtop.kernels.base import Array, MtopError
 from mtop.kernels.jit.cache import immortal
+from mtop.kernels.jit.interrupts import stoppable
 from mtop.native.abi import INTERRUPTED
 from mtop.native.register import add_ops
 
 _FATAL_ONLY = 4  # errors reach the user as exceptions, and need no log line too
 _inside: dict[int, None] = {}  # the threads that are in onnxruntime
 _exiting: list[int] = []  # the thread that ends the process, once it does
-_pooled: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+_engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
 class Engine:
-    def __init__(self, model: onnx.ModelProto, threads: int = 1, pack_weights: bool = False) -> None:
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        threads: int = 1,
+        pack_weights: bool = False,
+        weights: Mapping[str, Array] = {},
+        unbounded: bool = False,
+    ) -> None:
+        """`weights` are the data of hollow initializers, and stay shared. Ctrl-C can stop an `unbounded` graph."""
         self._output_names = [output.name for output in model.graph.output]
+        self._threads, self._unbounded = threads, unbounded
+        self._weights = {name: onnxruntime.OrtValue.ortvalue_from_numpy(data) for name, data in weights.items()}
         # If nothing reads some node's output, onnxruntime 1.18's memory plan gives wrong values from the second run.
         made, read = _made_and_read(model.graph)
-        settings = serialize(model), pack_weights, made <= read
-        self._session = _in_onnxruntime(_open, threads, *settings)
+        self._settings = serialize(model), self._weights, pack_weights, made <= read
+        self._session = _in_onnxruntime(_open, threads, *self._settings)
         self.input_names = [info.name for info in self._session.get_inputs()]
-        if threads > 1:
-            self._settings = settings
-            _pooled.add(self)
+        _engines.add(self)
+
+    @classmethod
+    def once(cls, part: Part) -> list[Array]:
+        """The results of a part without inputs. Its weights are fed, which copies nothing."""
+        weights = part.weights()
+        fed = Part(part.model, list(weights), part.outputs)
+        return cls(fed.proto()).run({name_of(value): data for value, data in weights.items()})
 
     def run(self, feeds: Mapping[str, Array]) -> list[Array]:
         if self._session is None:
             self._session = _in_onnxruntime(_open, 1, *self._settings)
+        if self._unbounded:
+            return self._run_stoppably(feeds)
         # The public `run` checks the feeds again, which costs a tenth of a small model's time.
         results: list[Array] = _in_onnxruntime(self._session._sess.run, self._output_names, feeds, None)
         return results
+
+    def _run_stoppably(self, feeds: Mapping[str, Array]) -> list[Array]:
+        options = onnxruntime.RunOptions()
+        try:
+            results: list[Array] = stoppable(
+                lambda: _in_onnxruntime(self._session._sess.run, self._output_names, feeds, options),
+                lambda: setattr(options, "terminate", True),
+            )
+            return results
+        except MtopError:
+            if not options.terminate:
+                raise
+        if threading.current_thread() is not threading.main_thread():
+            raise KeyboardInterrupt
+        return self._run_stoppably(feeds)  # the signal's handler chose to go on
 
 
 def _made_and_read(graph: onnx.GraphProto) -> tuple[set[str], set[str]]:
@@ -69,12 +104,16 @@ def _in_onnxruntime(function: Callable[..., Any], *arguments: Any) -> Any:
         _inside.pop(thread, None)
 
 
-def _open(threads: int, data: bytes, pack_weights: bool, plan_memory: bool) -> Any:
+def _open(threads: int, data: bytes, weights: Mapping[str, Any], pack_weights: bool, plan_memory: bool) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = _FATAL_ONLY
     options.enable_mem_pattern = plan_memory
     add_ops(options, pack_weights)
+    if weights:  # the first call gets them past the model's checks, and the second replaces the copies that it makes
+        options.add_external_initializers(list(weights), list(weights.values()))
+        for name, value in weights.items():
+            options.add_initializer(name, value)
     return onnxruntime.InferenceSession(data, options, ["CPUExecutionProvider"], enable_fallback=0)
 
 
@@ -97,11 +136,12 @@ def _let_runs_finish() -> None:
 
 
 def _forget_threads() -> None:
-    """A forked child has none of the pools' threads, so it can neither use those sessions nor free them."""
+    """A forked child can neither use nor free a session that has a pool, or whose locks a lost thread may hold."""
+    for engine in _engines:
+        if engine._session is not None and (engine._threads > 1 or _inside):
+            immortal(engine._session)
+            engine._session = None
     _inside.clear()
-    for engine in _pooled:
-        immortal(engine._session)
-        engine._session = None
 
 
 os.register_at_fork(after_in_child=_forget_threads)

@@ -1,7 +1,6 @@
 """`execute_onnx`: qonnx's signature and results, from a cache of sessions that is keyed by content."""
 
 import contextlib
-import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +11,7 @@ from mtop.graph.load import ModelLike, load, private_proto, source_name, unwrap
 from mtop.graph.partitions import partitions_of
 from mtop.graph.values import constant, dtype_of, is_numeric, static_shape, values_by_name
 from mtop.kernels.base import Array, MtopError, about
+from mtop.kernels.process import lock_renewed_by_fork
 from mtop.ops.simple import DEBUG_MARKER
 from mtop.runtime.lowering import annotate
 from mtop.runtime.session import Session
@@ -95,7 +95,7 @@ def _names_read(node: onnx.NodeProto) -> list[str]:
 
 
 _runners: list[_Runner] = []  # the most recently used first
-_lock = threading.Lock()
+_lock = lock_renewed_by_fork()
 
 
 def execute_onnx(

@@ -4,26 +4,18 @@ Every tensor keeps its name. A constant's data goes into `const_value`; its node
 """
 
 import contextlib
-import math
 from collections.abc import Iterator
 
-import numpy as np
 import onnx_ir as ir
 
 from mtop.graph import shapes
 from mtop.graph.edit import Editor, without_collection
-from mtop.graph.part import Part
 from mtop.graph.values import (
     all_graphs,
-    attribute,
-    constant,
     describe,
-    dims,
     dtype_of,
-    is_numeric,
     operand,
     standard_op,
-    static_shape,
     subgraphs,
     values_by_name,
 )
@@ -31,18 +23,8 @@ from mtop.kernels.base import MtopError, about
 from mtop.kernels.threshold.thresholds import result_dtype
 from mtop.ops import table
 from mtop.ops.axis import AmbiguousAxis
-from mtop.runtime.engine import Engine
+from mtop.runtime.folding import Folder, folding_copy
 
-LARGEST_EXPANSION = 1 << 20  # elements of a folded constant that is larger than its operands
-_RANDOM = (
-    "Bernoulli",
-    "Dropout",
-    "Multinomial",
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-)
 # Ops whose output shape depends on the values of an input.
 _STEERED = {"ConstantOfShape", "Expand", "OneHot", "Pad", "Range", "Reshape", "Resize", "Slice", "Split"}
 _STEERED |= {"Squeeze", "Tile", "TopK", "Unsqueeze", "Upsample"}
@@ -57,7 +39,7 @@ def lower(model: ir.Model, problems: dict[str | None, MtopError] | None = None, 
     _use_oldest_equal_opset(model)
     sweep = _Sweep(model, problems)
     sweep.visit(model.graph)
-    sweep.evaluate()
+    sweep.folder.evaluate()
     # A subgraph is passed to onnxruntime whole, so its constants must be folded in place.
     for body in list(all_graphs(model.graph))[1:] if fold_subgraphs else ():
         freeze_constants(sweep.editor, body)
@@ -66,7 +48,7 @@ def lower(model: ir.Model, problems: dict[str | None, MtopError] | None = None, 
 @without_collection()
 def annotate(model: ir.Model) -> None:
     """Give every value of a model the type, shape and constant data that lowering finds, and change no node."""
-    lowered = model.clone()
+    lowered = folding_copy(model)
     lower(lowered, fold_subgraphs=False)
     found = values_by_name(lowered)
     for name, value in values_by_name(model).items():
@@ -106,7 +88,7 @@ def _use_oldest_equal_opset(model: ir.Model) -> None:
 class _Sweep:
     def __init__(self, model: ir.Model, problems: dict[str | None, MtopError] | None) -> None:
         self.model, self.editor, self.problems = model, Editor(model), problems
-        self.pending: dict[ir.Value, None] = {}  # constants not yet computed: one session serves many
+        self.folder = Folder(model)
 
     def visit(self, graph: ir.Graph) -> None:
         for node in list(graph):
@@ -115,8 +97,8 @@ class _Sweep:
             op = table.definition(node)
             steered = node.op_type in _STEERED or node.op_type.startswith("Reduce")
             needed = node.inputs[node.op_type not in ("ConstantOfShape", "Range") :] if op or steered else ()
-            if any(value in self.pending for value in needed):
-                self.evaluate()
+            if any(value in self.folder.pending for value in needed):
+                self.folder.evaluate()
             shapes.type_subgraph_inputs(node)
             for body in subgraphs(node):
                 self.visit(body)
@@ -124,7 +106,7 @@ class _Sweep:
                 if op is None:
                     shapes.infer(node, self.model.opset_imports)
                 for built in table.expand(self.editor, node, op) if op else [node]:
-                    self._note_if_constant(built)
+                    self.folder.note(built)
 
     @contextlib.contextmanager
     def _blaming(self, node: ir.Node, lenient: bool) -> Iterator[None]:
@@ -143,56 +125,3 @@ class _Sweep:
                     node.outputs[0].shape = operand(node, 0).shape
             elif not lenient:
                 raise
-
-    def _note_if_constant(self, node: ir.Node) -> None:
-        direct = _constant_without_running(node)
-        if direct is not None:
-            node.outputs[0].const_value = direct
-        elif all(v is None or v.const_value is not None or v in self.pending for v in node.inputs) and _foldable(node):
-            self.pending.update(dict.fromkeys(node.outputs))
-
-    def evaluate(self) -> None:
-        values, self.pending = list(self.pending), {}
-        if values:
-            for value, data in zip(values, Engine(Part(self.model, [], values).proto()).run({}), strict=True):
-                value.const_value = ir.Tensor(data, name=value.name)
-                value.shape = ir.Shape(data.shape)
-
-
-def _constant_without_running(node: ir.Node) -> ir.TensorProtocol | None:
-    op = standard_op(node)
-    if op == "Constant" and "value" in node.attributes:
-        return node.attributes["value"].as_tensor()
-    if op == "Identity":
-        return operand(node, 0).const_value
-    source = operand(node, 0).producer() if op == "Gather" else node
-    if source is None or standard_op(source) not in ("Shape", "Size") or dims(operand(source, 0)) is None:
-        return None
-    lengths = np.array(dims(operand(source, 0)), object)[attribute(source, "start") : attribute(source, "end")]
-    if op == "Gather":  # of lengths that are known, though others may not be
-        indices = constant(node.inputs[1])
-        if (
-            indices is None
-            or source.op_type == "Size"
-            or not ((-len(lengths) <= indices) & (indices < len(lengths))).all()
-        ):
-            return None
-        lengths = np.asarray(lengths[indices])
-    if None in lengths.ravel().tolist():
-        return None
-    return ir.Tensor(np.array(min(math.prod(lengths), 2**63 - 1) if op == "Size" else lengths, np.int64))
-
-
-def _foldable(node: ir.Node) -> bool:
-    inputs = [value for value in node.inputs if value is not None]
-    if (
-        node.op_type in _RANDOM
-        or subgraphs(node)
-        or not all(v.name and is_numeric(v) for v in (*inputs, *node.outputs))
-    ):
-        return False
-    if node.op_type in ("NonZero", "Unique", "Compress"):  # of unknown size, but small
-        return True
-    sizes = [static_shape(value) for value in node.outputs]
-    given = sum(math.prod(static_shape(value) or ()) for value in inputs)
-    return all(shape is not None and math.prod(shape) <= max(given, LARGEST_EXPANSION) for shape in sizes)

@@ -1,7 +1,5 @@
 """A model that is loaded and lowered once, for any number of programs to run parts of."""
 
-import functools
-import threading
 from collections.abc import Sequence
 
 import onnx
@@ -11,6 +9,7 @@ from mtop.graph.load import ModelLike, load, source_name
 from mtop.graph.part import Part
 from mtop.graph.values import name_of, standard_op, values_by_name
 from mtop.kernels.base import MtopError, about
+from mtop.kernels.process import cached, lock_renewed_by_fork
 from mtop.ops.definition import MICROSOFT_DOMAIN
 from mtop.ops.ranges import PRODUCTS, Ranges
 from mtop.runtime.integer import with_integer_products
@@ -28,7 +27,7 @@ class Network:
         with about(name):
             lower(model)
         self.ranges = Ranges()
-        self.lock = threading.RLock()  # onnx-ir objects are not thread-safe
+        self.lock = lock_renewed_by_fork()  # onnx-ir objects are not thread-safe
 
     @classmethod
     def of(cls, model: ModelLike, default_axis: int | None = None) -> "Network":
@@ -42,14 +41,14 @@ class Network:
     def outputs(self) -> list[ir.Value]:
         return list(self.model.graph.outputs)
 
-    @functools.cached_property
+    @cached
     def inexact_sums(self) -> set[str]:
         """The results that depend on the order of summation: on packing, batch size or thread count."""
         nodes = self.model.graph.all_nodes()
         sums = (node.outputs[0] for node in nodes if standard_op(node) in _SUMS or node.domain == MICROSOFT_DOMAIN)
         return {name_of(value) for value in sums if not self.ranges.is_exact(value)}
 
-    @functools.cached_property
+    @cached
     def accelerated(self) -> ir.Model:
         """The same tensors under the same names, with 8-bit products wherever those are exact."""
         return with_integer_products(self.model, self.ranges, batches=not self.inexact_sums)

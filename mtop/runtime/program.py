@@ -4,29 +4,24 @@ The bits never depend on the thread count or on how samples are grouped: a float
 one sample at a time, on one thread, with unpacked weights.
 """
 
-import functools
-import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-import onnx
-import onnx_ir as ir
 
-from mtop.graph.values import dims, dtype_of, is_numeric, name_of
+from mtop.graph.values import name_of
 from mtop.kernels.base import Array, MtopError, about
+from mtop.kernels.process import cached
+from mtop.ops.definition import NATIVE_DOMAIN
 from mtop.ops.ranges import RESHAPES
 from mtop.runtime import batching
 from mtop.runtime.engine import Engine
 from mtop.runtime.network import Network
+from mtop.runtime.sizes import least_bytes, refuse_huge_tensors
 
 # Limits on a chunk of samples: a real batch's largest tensor, a Loop's work, and the inputs and outputs of either.
 _BATCH_BYTES, _LOOP_WORK_BYTES, _END_BYTES = 1 << 21, 1 << 25, 1 << 24
 _SMALLEST_BATCH = 16
 _MOST_CHUNK_SAMPLES = 4096
-
-
-def _bytes(value: ir.Value) -> int:
-    return math.prod(n or 1 for n in dims(value) or ()) * (dtype_of(value).itemsize if is_numeric(value) else 1)
 
 
 class Program:
@@ -46,53 +41,59 @@ class Program:
         )
         with network.lock, about(network.name):
             self.part = network.part(inputs, outputs, accelerate)
+            refuse_huge_tensors(self.part)
             self._inexact = [n for n in self.part.nodes if name_of(n.outputs[0]) in network.inexact_sums]
         branches = any(node.op_type in ("If", "Loop", "Scan") for node in self.part.nodes)
+        self._loops = branches and any(node.op_type == "Loop" for node in self.part.model.graph.all_nodes())
         self._threads = 1 if self._inexact or (branches and network.inexact_sums) else threads
         self._packs = not (branches and network.inexact_sums)
         self._engines: dict[tuple[str, int], Engine] = {}
 
-    @functools.cached_property
+    @cached
     def separable(self) -> bool:
         return batching.keeps_samples_apart(self.part)
 
-    @functools.cached_property
+    @cached
     def _batch(self) -> int:
         """How many samples to run as one real batch, or 0 to run them one at a time in a Loop."""
         made = (node.outputs[0] for node in self.part.nodes if node.op_type not in RESHAPES)
-        fitting = _BATCH_BYTES // max(map(_bytes, (*self.part.outputs, *made)))
+        fitting = _BATCH_BYTES // max(map(least_bytes, (*self.part.outputs, *made)))
         return fitting if self.separable and not self._inexact and fitting >= _SMALLEST_BATCH else 0
 
-    @functools.cached_property
+    @cached
     def chunk(self) -> int:
         """How many samples to pass to `run_stack` at once."""
-        ends = sum(map(_bytes, (*self.part.inputs, *self.part.outputs)))
-        work = ends + sum(_bytes(node.outputs[0]) for node in self.part.nodes)
+        ends = sum(map(least_bytes, (*self.part.inputs, *self.part.outputs)))
+        work = ends + sum(least_bytes(node.outputs[0]) for node in self.part.nodes)
         return max(1, min(self._batch or _LOOP_WORK_BYTES // work, _END_BYTES // ends, _MOST_CHUNK_SAMPLES))
 
-    def _proto(self, mode: str) -> onnx.ModelProto:
-        proto = self.part.proto(
-            {v for node in self._inexact for v in node.inputs[1:] if v is not None and node.op_type != "Conv"}
-        )
+    def _new_engine(self, mode: str, threads: int) -> Engine:
+        unpacked = {v for node in self._inexact for v in node.inputs[1:] if v is not None and node.op_type != "Conv"}
+        weights = self.part.weights()
+        if mode == "loop":  # a native op prepares its table once only if that lies in its own graph
+            tables = {v for node in self.part.nodes if node.domain == NATIVE_DOMAIN for v in node.inputs[1:]}
+            weights = {value: data for value, data in weights.items() if value not in tables}
+        proto = self.part.proto(unpacked, hollow=weights)
         if mode == "wide":
             batching.widen(self.part, proto)
         elif mode == "loop":
             batching.loop(proto)
-        return proto
+        named = {name_of(value): data for value, data in weights.items()}
+        return Engine(proto, threads, self._packs, named, self._loops)
 
     def engine(self, mode: str = "plain", threads: int | None = None) -> Engine:
         key = mode, threads or self._threads
         if key not in self._engines:
             with self.network.lock, about(self.network.name):
                 if key not in self._engines:
-                    self._engines[key] = Engine(self._proto(mode), key[1], self._packs)
+                    self._engines[key] = self._new_engine(*key)
         return self._engines[key]
 
-    @functools.cached_property
+    @cached
     def _plain(self) -> Engine:
         return self.engine()
 
-    @functools.cached_property
+    @cached
     def _as_written(self) -> "Program":
         """For what 8-bit codes cannot carry, which is NaN, and for errors in terms of the user's own nodes."""
         return Program(self.network, self.inputs, self.outputs)

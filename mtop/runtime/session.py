@@ -8,8 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from mtop.graph.edit import without_collection
-from mtop.graph.load import ModelLike, from_proto, private_proto, source_name
-from mtop.graph.save import serialize
+from mtop.graph.load import ModelLike, Source, source_name
 from mtop.graph.values import dims, dtype_of, name_of, static_shape
 from mtop.kernels.base import Array, MtopError, about
 from mtop.kernels.jit.threads import in_order, thread_count
@@ -41,9 +40,8 @@ class Session:
     def __init__(self, model: ModelLike, *, threads: int | None = None, default_axis: int | None = None) -> None:
         self._threads, self._options = thread_count(threads), (threads, default_axis)
         with about(source_name(model)):
-            proto = private_proto(model)
-            self._source = serialize(proto)  # for pickling
-            self._network = Network(from_proto(proto, default_axis), source_name(model))
+            self._source = Source.of(model)  # kept for pickling
+            self._network = Network(self._source.load(default_axis), source_name(model))
         # Each input's dtype, and the shapes that are known to need no further checks.
         self._expected = [(name_of(v), {static_shape(v)}, dtype_of(v)) for v in self._network.inputs]
         self._programs: dict[tuple[str, ...], Program] = {}
@@ -130,5 +128,6 @@ class Session:
         return program
 
 
-def _restore(data: bytes, threads: int | None, default_axis: int | None) -> Session:
-    return Session(onnx.load_model_from_string(data), threads=threads, default_axis=default_axis)
+def _restore(source: Any, threads: int | None, default_axis: int | None) -> Session:
+    model = onnx.load_model_from_string(source) if isinstance(source, bytes) else source  # bytes in older pickles
+    return Session(model, threads=threads, default_axis=default_axis)

@@ -10,8 +10,14 @@ from mtop.graph.datatypes import label, set_label, smallest_datatype
 from mtop.graph.values import all_graphs, constant, standard_op
 from mtop.ops.quantizers import BIPOLAR_QUANT, QUANT
 from mtop.ops.ranges import SELECTIONS
-from mtop.runtime.lowering import LARGEST_EXPANSION, annotate, freeze_constants
+from mtop.runtime.folding import LARGEST_EXPANSION
+from mtop.runtime.lowering import annotate, freeze_constants
 from mtop.transforms.context import Context
+
+_REASON = (
+    f"its result is random, of unknown size, or expands past {LARGEST_EXPANSION:,} elements"
+    " or the limit for all constants"
+)
 
 
 def run(context: Context) -> None:
@@ -20,7 +26,7 @@ def run(context: Context) -> None:
         annotate(model)
     context.stale = False
     for node in _unfolded(model):
-        context.decline(node, f"its result is random, of unknown size, or expands past {LARGEST_EXPANSION:,} elements")
+        context.decline(node, _REASON)
     _label_quantized_weights(model)
     for graph in list(all_graphs(model.graph)):
         context.changed(freeze_constants(context.editor, graph))

@@ -1,5 +1,6 @@
 """The list of passes, and running them."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import onnx
@@ -31,7 +32,6 @@ PASSES: dict[str, Callable[[Context], None]] = {
 }
 # FINN's own passes would leave `axis` stale, so that pass runs on request only.
 DEFAULT_PASSES = tuple(name for name in PASSES if name != "set-channel-axis")
-_MOST_ROUNDS = 8
 
 
 class Pipeline:
@@ -48,7 +48,7 @@ class Pipeline:
         for name in self._names:
             if name not in PASSES:
                 raise MtopError(f"no pass is called {name!r}; the passes are {', '.join(PASSES)}")
-        self._rounds, self._source = _MOST_ROUNDS if passes is None else 1, source_name(model)
+        self._repeats, self._source = passes is None, source_name(model)
         loaded = load(model, default_axis)
         with about(self._source):
             annotate(loaded)
@@ -59,7 +59,7 @@ class Pipeline:
         """Run the passes, and yield the name of each that changed something. The default ones repeat while any does."""
         context, idle = self._context, 0
         context.editor.prune()
-        for name in self._names * self._rounds:
+        for name in itertools.cycle(self._names) if self._repeats else self._names:
             context.outcome = self.outcomes[name]
             context.outcome.declined.clear()
             before = context.outcome.changes
@@ -73,8 +73,12 @@ class Pipeline:
             elif idle == len(self._names):
                 return
 
+    @property
+    def model(self) -> ir.Model:
+        return self._context.editor.model
+
     def result(self) -> onnx.ModelProto:
-        return ir.to_proto(self._context.editor.model)
+        return ir.to_proto(self.model)
 
     def run(self) -> onnx.ModelProto:
         for _ in self.steps():

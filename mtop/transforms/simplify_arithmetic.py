@@ -20,8 +20,10 @@ from mtop.graph.values import (
     standard_op,
     static_shape,
 )
+from mtop.kernels.process import cached
 from mtop.ops.multithreshold import ThresholdNode
 from mtop.ops.ranges import SELECTIONS, Ranges
+from mtop.runtime.folding import Folder
 from mtop.transforms.context import Context, Declined
 from mtop.transforms.zero_sign import Reach, zero_sign_reach
 
@@ -32,8 +34,12 @@ _FIRST_OPSET_WITH_EXPAND = 8
 def run(context: Context) -> None:
     simplifier = _Simplifier(context)
     for node in context.nodes():
-        simplifier.note_uniform(node)
-        if standard_op(node) in ("Add", "Sub", "Mul", "Div") and is_numeric(node.outputs[0]):
+        simplifier.note(node)
+        if (
+            node.outputs[0].const_value is None
+            and standard_op(node) in ("Add", "Sub", "Mul", "Div")
+            and is_numeric(node.outputs[0])
+        ):
             try:
                 simplifier.visit(node)
             except Declined as reason:
@@ -49,7 +55,12 @@ class _Simplifier:
     def __init__(self, context: Context) -> None:
         self.context, self.editor, self.ranges = context, context.editor, Ranges()
         self.reach = zero_sign_reach(context.editor.model.graph)
+        self.made: set[ir.Value | None] = set()  # the constants that this pass brought about
         self.known: dict[ir.Value | None, int | None] = {}
+
+    @cached
+    def folder(self) -> Folder:
+        return Folder(self.editor.model)
 
     def uniform(self, value: ir.Value | None) -> int | None:
         """0 or 1 if that is exactly what every element is."""
@@ -57,7 +68,14 @@ class _Simplifier:
             self.known[value] = next((n for n in (0, 1) if data.size and (data == n).all()), None)
         return self.known.get(value)
 
-    def note_uniform(self, node: ir.Node) -> None:
+    def note(self, node: ir.Node) -> None:
+        """Follow constants, so that a chain of rewrites that each enable the next takes one round."""
+        if node.outputs[0].const_value is None and not self.made.isdisjoint(node.inputs) and standard_op(node):
+            self.folder.note(node)
+            self.folder.evaluate()
+        if node.outputs[0].const_value is not None:
+            self.made.update(node.outputs)
+            return
         op, number = standard_op(node), None
         if op == "ConstantOfShape":
             fill = attribute(node, "value")
@@ -74,10 +92,12 @@ class _Simplifier:
             created = list(self.editor.created)
             new = self.editor.rewrite(node, new)
             self.context.changed()
+            if new.const_value is not None:
+                self.made.add(new)
             for built in (*created, *self.editor.created, new.producer()):
                 if built is not None and built.graph is not None:
-                    self.note_uniform(built)
-            if not created or created[-1].op_type not in ("Add", "Sub", "Mul", "Div"):
+                    self.note(built)
+            if new.const_value is not None or not created or created[-1].op_type not in ("Add", "Sub", "Mul", "Div"):
                 return
             node = created[-1]
             self.editor.at(node)
@@ -152,7 +172,8 @@ class _Simplifier:
         )
 
     def _filled(self, number: int, a: ir.Value, b: ir.Value) -> ir.Value:
-        filled = self._broadcast(self.editor.constant(number, dtype_of(a)), a)
+        self.made.add(scalar := self.editor.constant(number, dtype_of(a)))
+        filled = self._broadcast(scalar, a)
         return filled if a is b else self._broadcast(filled, b)
 
 

@@ -182,3 +182,83 @@ def test_beside_the_other_ops_of_onnxruntime_extensions(first):
 
 def test_mutated_models_never_crash():
     assert "400 mutations" in python("from tests.fuzz import main; main(400)").stdout
+
+
+@pytest.mark.parametrize(
+    ("where", "work"),
+    [
+        ("mtop.runtime.batching.keeps_samples_apart", "session.run(None, feeds)"),
+        ("mtop.runtime.program.Engine", "session.run(None, feeds)"),
+        ("mtop.runtime.network.with_integer_products", "mtop.Session(model).run(None, feeds)"),
+        ("mtop.runtime.execute._Runner", "list(mtop.execute_onnx(model, feeds).values())"),
+        ("mtop.native.register._library_with_ops", "mtop.Session(model).run(None, feeds)"),
+        ("mtop.native.nodes._Node.plan_for", "session.run(None, {'x': run(unplanned, x=x)[0]})"),
+    ],
+)
+def test_fork_while_another_thread_holds_a_lock(where, work):
+    python(
+        SET_UP
+        + f"""
+    import signal, mtop.runtime.execute
+    from tests.helpers import graph, run
+    session, feeds = mtop.Session(model, threads=1), {{"x": x}}
+    unplanned = graph("(float[N,H,W,C] x) => (y) {{ y = q.Im2Col <kernel_size = [1, 1], stride = [1, 1]> (x) }}")
+    parent, inside, forked, real = os.getpid(), threading.Event(), threading.Event(), {where}
+    def stalling(*arguments, **options):
+        if os.getpid() == parent and not inside.is_set():
+            inside.set()
+            forked.wait(1)  # some locks make the fork wait
+        return real(*arguments, **options)
+    {where} = stalling
+    threading.Thread(target=lambda: {work}).start()
+    assert inside.wait(100)
+    if os.fork() == 0:
+        signal.alarm(100)
+        os._exit(not (({work})[0] == wanted).all())
+    forked.set()
+    assert os.wait()[1] == 0
+    """
+    )
+
+
+ENDLESS = """
+    import os, signal, threading, numpy as np, pytest, mtop
+    from tests.helpers import graph
+    model = graph('''(float[1] x, int64[1] n) => (float[1] y) { y = Loop(n, , x) <body = b (int64 i, bool c, float[1] a)
+        => (bool d, float[1] z) { d = Identity(c) z = Neg(a) }> }''')
+    session = mtop.Session(model, threads=2)
+    def run(trips, count=1):
+        return session.run(None, {"x": np.ones(count, np.float32), "n": np.full(count, trips)})[0].tolist()
+"""
+
+
+@pytest.mark.parametrize("count", [1, 2, 9])
+def test_ctrl_c_stops_a_loop(count):
+    python(
+        ENDLESS
+        + f"""
+    assert run(3, {count}) == [-1] * {count}
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        run(2**62, {count})
+    assert run(4, {count}) == [1] * {count}
+    assert os.read(reader, 9) == bytes([signal.SIGINT]) and signal.set_wakeup_fd(-1) == writer
+    """,
+        timeout=120,
+    )
+
+
+def test_a_loop_goes_on_if_the_handler_does_not_raise():
+    python(
+        ENDLESS
+        + """
+    signal.signal(signal.SIGINT, lambda *_: None)
+    threading.Timer(0.02, os.kill, (os.getpid(), signal.SIGINT)).start()
+    assert run(200_001) == [-1]
+    """,
+        timeout=120,
+    )
