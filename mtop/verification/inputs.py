@@ -59,13 +59,17 @@ class Generated:
         return [np.stack([self._draw(k, number) for number in numbers]) for k in range(len(self._inputs))]
 
 
-def one_sample(model: ModelLike, default_axis: int | None) -> list[Array]:
+def generated_samples(model: ModelLike, count: int, seed: int, default_axis: int | None) -> Source:
+    """Inputs for a model on its own. They are made as they are taken, and keep none of its weights alive."""
     loaded, name = load(model, default_axis), source_name(model)
     bind([loaded, loaded], [name, name], None)
     network = Network(loaded, name)
     with about(name):
-        stacks = Generated(Subject(network), network.inputs, input_labels(network, None), 1, 0, None).take(0, 1)
-    return [stack[0, ...] for stack in stacks]
+        return Generated(Subject(network), network.inputs, input_labels(network, None), count, seed, None)
+
+
+def one_sample(model: ModelLike, default_axis: int | None) -> list[Array]:
+    return [stack[0, ...] for stack in generated_samples(model, 1, 0, default_axis).take(0, 1)]
 
 
 class _Input:

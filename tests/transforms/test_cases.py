@@ -1,6 +1,7 @@
 """The graphs in `cases/`, which other tools get wrong, keep their right values through every pass."""
 
 import json
+import re
 
 import numpy as np
 import onnx
@@ -28,4 +29,6 @@ def test_case(path, passes):
 
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
 def test_the_command_verifies_and_writes(path, cli):
-    assert "outputs identical" in cli("transform", path, "-o", "out.onnx", "--default-axis", 1).stdout
+    found = cli("transform", path, "-o", "out.onnx", "--default-axis", 1).stdout
+    changed = re.search(r"\d changes?\n", found)
+    assert ("outputs identical" if changed else "nothing was checked") in found
