@@ -169,7 +169,8 @@ def test_transform_allows_for_nan_entering_a_quantizer(cli):
     onnx.save(
         graph("(float[1,4] x) => (float[1,4] y) { r = Sqrt(x) y = q.Quant(r, s, z, n) }", s=0.5, z=0, n=3), "m.onnx"
     )
-    assert "outputs identical" in cli("transform", "m.onnx", "-o", "t.onnx").stdout
+    found = cli("transform", "m.onnx", "-o", "t.onnx").stdout
+    assert "not identical" in found and "NaN enters a quantizer" in found and "outputs identical" not in found
     cli("verify", "m.onnx", "t.onnx", status=1)
 
 
