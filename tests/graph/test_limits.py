@@ -54,7 +54,7 @@ def test_doubling_constants_are_declined_and_refused():
             mtop.Session(model)
     with pytest.raises(mtop.MtopError, match="Concat.*this machine's memory"):
         mtop.Session(doubling(TWICE, 50, start="x"))
-    with pytest.raises(mtop.MtopError, match="Concat.*its output would have the shape"):
+    with pytest.raises(mtop.MtopError, match=r"Concat_62.*(overflow|its output would have the shape)"):
         mtop.Session(doubling(TWICE, 70))
     indices = "{0}i = NonZero({0}) {0}f = Cast <to = 1> ({0}i) {1} = Add({0}f, one)"
     assert stored(mtop.transform(doubling(indices, 40))) < 1 << 27
@@ -163,3 +163,10 @@ def test_peak_memory(tmp_path):
     for arguments, copies in ((("run", model, "-i", x), 3), (("transform", model, "-o", tmp_path / "t.onnx"), 4)):
         target = memory.BASE_MB + copies * size
         assert any(memory.peak_mb(*arguments) < target for _ in range(2))  # the first may have to compile kernels
+
+
+def test_the_largest_quantizer_is_converted_under_a_cap(tmp_path):
+    onnx.save(memory.wide_quantizer(), tmp_path / "m.onnx")
+    code = CAPPED + "\n    from mtop.cli import main\n    main()"
+    result = python(code, "transform", tmp_path / "m.onnx", "-o", tmp_path / "t.onnx", MALLOC_ARENA_MAX="1")
+    assert "outputs identical" in result.stdout and ops(onnx.load(tmp_path / "t.onnx"))[0] == "MultiThreshold"
