@@ -5,7 +5,7 @@ import pytest
 import mtop
 from tests.helpers import ROOT
 
-LAYERS = ["cli", "testing", "verification", "transforms", "runtime", "native", "ops", "graph", "kernels"]
+LAYERS = ["cli", "testing", "verification", "transforms", "runtime", "native", "analysis", "ops", "graph", "kernels"]
 
 
 def test_public_names():

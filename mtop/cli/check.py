@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from mtop.analysis.batch_axis import keeps_samples_apart
 from mtop.cli.progress import progress_bars
 from mtop.graph.load import load
 from mtop.graph.part import Part
@@ -19,7 +20,6 @@ from mtop.kernels.jit.threads import in_order, thread_count
 from mtop.ops.multithreshold import MULTITHRESHOLD
 from mtop.ops.quantizers import BIPOLAR_QUANT, FLOAT_QUANT, QUANT, TRUNC
 from mtop.ops.ranges import PRODUCTS
-from mtop.runtime.batching import keeps_samples_apart
 from mtop.runtime.files import files_name, read_arrays
 from mtop.runtime.network import Network
 from mtop.runtime.program import Program

@@ -1,23 +1,15 @@
 """The nodes to whose results ONNX's inference may give another shape than onnxruntime does. onnxruntime counts."""
 
-import atexit
-import functools
-
 import numpy as np
-import onnx
 import onnx_ir as ir
-import onnxruntime
 
+from mtop.graph.single_node import run_node
 from mtop.graph.values import Dims, attribute, constant, dims, operand, optional_operand, standard_op
-from mtop.kernels.base import Array
-from mtop.kernels.process import lock_delaying_fork
+from mtop.kernels.base import Array, MtopError
 
 _POOLS = ("MaxPool", "AveragePool", "LpPool")
 _FOR_AN_UNKNOWN_LENGTH = 1 << 16
 _OPEN_ENDS = (2**31 - 1, 2**63 - 1)
-
-_asking = lock_delaying_fork()
-atexit.register(_asking.acquire)  # a daemon thread must not be in onnxruntime when the interpreter ends
 
 
 def is_disputed(node: ir.Node | None) -> bool:
@@ -39,28 +31,6 @@ def settle(node: ir.Node, opset: int) -> None:
             output.shape = None if shape is None else shape.copy()
 
 
-def may_pool_only_padding(node: ir.Node) -> bool:
-    """Whether this is a MaxPool of which a window may miss the input. It then gives the type's lowest number."""
-    if standard_op(node) != "MaxPool" or not (attribute(node, "ceil_mode") or _is_dilated(node)):
-        return False
-    before, after = dims(operand(node, 0)), dims(node.outputs[0])
-    if before is None or after is None or _pads_itself(node):
-        return True
-    for axis, (length, windows) in enumerate(zip(before[2:], after[2:], strict=True)):
-        pad, stride, dilation = (
-            (attribute(node, name) or [default] * len(before))[axis]
-            for name, default in (("pads", 0), ("strides", 1), ("dilations", 1))
-        )
-        steps_over = pad > 0 and dilation > (length or 1)
-        if length is None or windows is None:
-            starts_past = attribute(node, "ceil_mode") or any(attribute(node, "pads", ()))
-        else:
-            starts_past = (windows - 1) * stride - pad >= length
-        if steps_over or starts_past:
-            return True
-    return False
-
-
 def _pads_itself(node: ir.Node) -> bool:
     return str(attribute(node, "auto_pad")).startswith("SAME")
 
@@ -79,31 +49,13 @@ def _windows(node: ir.Node, opset: int) -> ir.Shape | None:
         shapes.append((1, 1, *kernel))
     if inferred is None or not kernel or None in kernel:
         return None
-    stated = {name: value for name, value in node.attributes.items() if name != "group"}
-    probe = ir.node(node.op_type, [ir.val(f"x{k}") for k in range(len(shapes))], stated, outputs=[ir.val("y")])
-    found = _shape_in_onnxruntime(ir.serde.serialize_node(probe).SerializeToString(), opset, tuple(shapes))
-    lengths = (n and length for n, length in zip(image, (found or (None,) * len(shapes[0]))[2:], strict=True))
-    return ir.Shape([*inferred[:2], *lengths])
-
-
-@functools.lru_cache(maxsize=256)
-def _shape_in_onnxruntime(data: bytes, opset: int, shapes: tuple[tuple[int, ...], ...]) -> Dims | None:
-    node = onnx.NodeProto.FromString(data)
-    *inputs, y = (onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in (*node.input, "y"))
-    graph = onnx.helper.make_graph([node], "probe", inputs, [y])
-    model = onnx.helper.make_model(graph, ir_version=8, opset_imports=[onnx.helper.make_opsetid("", opset)])
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    stated = [item for item in node.attributes.values() if item.name != "group"]
     try:
-        feeds = {name: np.zeros(shape, np.float32) for name, shape in zip(node.input, shapes, strict=True)}
-        with _asking:
-            session = onnxruntime.InferenceSession(
-                model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=0
-            )
-            return tuple(session.run(None, feeds)[0].shape)
-    except Exception:  # the real run reports it, with the node's name
-        return None
+        found: Dims = run_node(node.op_type, stated, opset, [np.zeros(shape, np.float32) for shape in shapes])[0].shape
+    except MtopError:  # the real run reports it, with the node's name
+        found = (None,) * len(shapes[0])
+    lengths = (n and length for n, length in zip(image, found[2:], strict=True))
+    return ir.Shape([*inferred[:2], *lengths])
 
 
 def _scaled(node: ir.Node, opset: int) -> ir.Shape | None:

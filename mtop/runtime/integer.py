@@ -12,6 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from mtop.analysis.batch_axis import PER_SAMPLE
+from mtop.analysis.facts import Facts
+from mtop.analysis.scaled import Scaled
 from mtop.graph.edit import Editor, without_collection
 from mtop.graph.values import (
     attribute,
@@ -29,12 +32,27 @@ from mtop.kernels.base import Array
 from mtop.kernels.product.windows import Window
 from mtop.ops import quantizers
 from mtop.ops.definition import MICROSOFT_DOMAIN
+from mtop.ops.kinds import kind_of, only_reshapes
 from mtop.ops.multithreshold import ThresholdNode, add_threshold
-from mtop.ops.ranges import RESHAPES, Range, Ranges, range_of
 from mtop.ops.windows import PATCHES, TO_NCHW, TO_NHWC, add_depthwise, add_patches, window_of
 
 _FEWEST_MULTIPLICATIONS = 1 << 16  # below this, setting an integer product up costs more than it saves
 _PAIR_LIMIT = 32767  # without VNNI, two neighbouring uint8 x int8 products are added in 16 bits
+
+
+class _Range(NamedTuple):
+    low: float
+    high: float
+    step: float
+    size: float
+
+    @classmethod
+    def of(cls, held: Scaled) -> "_Range":
+        return cls(*held.span, held.grain, float(held.sizes.max()))
+
+
+def range_of(data: Array) -> _Range:
+    return _Range.of(Scaled.of_data(data))
 
 
 class Codes(NamedTuple):
@@ -60,18 +78,21 @@ class Sums(NamedTuple):
 
 
 @without_collection()
-def with_integer_products(model: ir.Model, ranges: Ranges, batches: bool) -> ir.Model:
+def with_integer_products(model: ir.Model, facts: Facts, batches: bool) -> ir.Model:
     """`batches` says that samples may run together, which makes even the smallest products worth it."""
-    rewriter = _Rewriter(model, ranges, 0 if batches else _FEWEST_MULTIPLICATIONS)
+    rewriter = _Rewriter(model, facts, 0 if batches else _FEWEST_MULTIPLICATIONS)
     for node in list(rewriter.editor.model.graph):
         rewriter.visit(node)
+    stated = {node.name for node in model.graph}
+    for node in rewriter.editor.model.graph:
+        node.meta[PER_SAMPLE] = bool(node.domain) and node.name not in stated and kind_of(node) is None
     return rewriter.editor.model
 
 
 class _Rewriter:
-    def __init__(self, model: ir.Model, ranges: Ranges, fewest: int) -> None:
+    def __init__(self, model: ir.Model, facts: Facts, fewest: int) -> None:
         self.fewest = fewest
-        self.editor, self.ranges, self.originals = Editor(model.clone()), ranges, values_by_name(model)
+        self.editor, self.facts, self.originals = Editor(model.clone()), facts, values_by_name(model)
         self.codes: dict[ir.Value | None, Codes] = {}
         self.sums: dict[ir.Value | None, Sums] = {}
 
@@ -79,7 +100,7 @@ class _Rewriter:
         y, op = node.outputs[0], standard_op(node)
         if len(node.outputs) > 1 or y.const_value is not None or y.dtype != ir.DataType.FLOAT or not rank(y):
             return
-        span = self.ranges[self.originals[name_of(y)]]
+        span = _Range.of(self.facts[self.originals[name_of(y)]])
         if not span.step:
             return
         self.editor.at(node)
@@ -97,7 +118,7 @@ class _Rewriter:
         elif twin is not None:
             self.sums[self.editor.replace(y, self.editor.transpose(twin.stored, twin.perm), keep_name=True)] = twin
 
-    def _encode(self, node: ir.Node, span: Range) -> Codes | None:
+    def _encode(self, node: ir.Node, span: "_Range") -> Codes | None:
         """Have a MultiThreshold or a quantizer write codes."""
         threshold, quantizer = ThresholdNode.of(node), quantizers.QuantizerNode.of(node)
         # Prefer codes that include 0, which padding needs.
@@ -149,7 +170,10 @@ class _Rewriter:
         op, plain = standard_op(node), list(range(rank(node.outputs[0]) or 0))
         if op == "Identity":
             return x
-        if op in (*RESHAPES, "Resize", "Upsample"):  # these two have a step only if they copy the nearest pixel
+        if only_reshapes(node) or op in (
+            "Resize",
+            "Upsample",
+        ):  # these two have a step only if they copy the nearest pixel
             stored = self.editor.copy(node, [self._ordered(x), *node.inputs[1:]])
             stored.shape = node.outputs[0].shape
             return x._replace(stored=stored, perm=plain)

@@ -5,17 +5,18 @@ from collections.abc import Sequence
 import onnx
 import onnx_ir as ir
 
+from mtop.analysis.facts import Facts
 from mtop.graph.load import ModelLike, load, source_name
 from mtop.graph.part import Part
 from mtop.graph.values import name_of, standard_op, values_by_name
 from mtop.kernels.base import MtopError, about
 from mtop.kernels.process import cached, lock_renewed_by_fork
 from mtop.ops.definition import MICROSOFT_DOMAIN
-from mtop.ops.ranges import PRODUCTS, Ranges
+from mtop.ops.kinds.products import CONVOLUTIONS, MATRIX_PRODUCTS
 from mtop.runtime.integer import with_integer_products
 from mtop.runtime.lowering import lower
 
-_SUMS = (*PRODUCTS, "ConvTranspose", "Einsum", "ReduceSum", "ReduceMean", "LSTM", "GRU", "RNN")
+_SUMS = (*MATRIX_PRODUCTS, *CONVOLUTIONS, "Einsum", "ReduceSum", "ReduceMean", "LSTM", "GRU", "RNN")
 
 
 class Network:
@@ -26,7 +27,7 @@ class Network:
         self.tensor_names = [key for key, value in values_by_name(model).items() if value.graph is model.graph]
         with about(name):
             lower(model)
-        self.ranges = Ranges()
+        self.facts = Facts()
         self.lock = lock_renewed_by_fork()  # onnx-ir objects are not thread-safe
 
     @classmethod
@@ -46,12 +47,12 @@ class Network:
         """The results that depend on the order of summation: on packing, batch size or thread count."""
         nodes = self.model.graph.all_nodes()
         sums = (node.outputs[0] for node in nodes if standard_op(node) in _SUMS or node.domain == MICROSOFT_DOMAIN)
-        return {name_of(value) for value in sums if not self.ranges.is_exact(value)}
+        return {name_of(value) for value in sums if not self.facts[value].exact}
 
     @cached
     def accelerated(self) -> ir.Model:
         """The same tensors under the same names, with 8-bit products wherever those are exact."""
-        return with_integer_products(self.model, self.ranges, batches=not self.inexact_sums)
+        return with_integer_products(self.model, self.facts, batches=not self.inexact_sums)
 
     def part(self, inputs: Sequence[str], outputs: Sequence[str], accelerate: bool = False) -> Part:
         model = self.accelerated if accelerate else self.model

@@ -8,11 +8,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from mtop.analysis.batch_axis import keeps_samples_apart
 from mtop.graph.values import name_of
 from mtop.kernels.base import Array, MtopError, about
 from mtop.kernels.process import cached
 from mtop.ops.definition import NATIVE_DOMAIN
-from mtop.ops.ranges import RESHAPES
+from mtop.ops.kinds import only_reshapes
+from mtop.ops.kinds.products import CONVOLUTIONS
 from mtop.runtime import batching
 from mtop.runtime.engine import Engine
 from mtop.runtime.network import Network
@@ -51,12 +53,12 @@ class Program:
 
     @cached
     def separable(self) -> bool:
-        return batching.keeps_samples_apart(self.part)
+        return keeps_samples_apart(self.part)
 
     @cached
     def _batch(self) -> int:
         """How many samples to run as one real batch, or 0 to run them one at a time in a Loop."""
-        made = (node.outputs[0] for node in self.part.nodes if node.op_type not in RESHAPES)
+        made = (node.outputs[0] for node in self.part.nodes if not only_reshapes(node))
         fitting = _BATCH_BYTES // max(map(least_bytes, (*self.part.outputs, *made)))
         return fitting if self.separable and not self._inexact and fitting >= _SMALLEST_BATCH else 0
 
@@ -68,7 +70,8 @@ class Program:
         return max(1, min(self._batch or _LOOP_WORK_BYTES // work, _END_BYTES // ends, _MOST_CHUNK_SAMPLES))
 
     def _new_engine(self, mode: str, threads: int) -> Engine:
-        unpacked = {v for node in self._inexact for v in node.inputs[1:] if v is not None and node.op_type != "Conv"}
+        packers = (node for node in self._inexact if node.op_type != CONVOLUTIONS[0])
+        unpacked = {value for node in packers for value in node.inputs[1:] if value is not None}
         weights = self.part.weights()
         if mode == "loop":  # a native op prepares its table once only if that lies in its own graph
             tables = {v for node in self.part.nodes if node.domain == NATIVE_DOMAIN for v in node.inputs[1:]}

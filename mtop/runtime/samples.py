@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from mtop.analysis import batch_axis
 from mtop.graph.values import Dims, dims, dtype_of, name_of, show_shape
 from mtop.kernels.base import Array, DType, MtopError, about
 from mtop.kernels.threshold.thresholds import as_numbers
-from mtop.runtime import first_axis
 
 _MOST_MAPPED_BYTES = 1 << 24
 
@@ -89,7 +89,7 @@ class Samples:
             return k == self._leader
         if shape[0] is not None and (len(shape) == 1 or shape[:1] != (dims(leader) or ())[:1]):
             return False
-        met = first_axis.meet(first_axis.follow([leader]), first_axis.follow([value]))
+        met = batch_axis.meet(batch_axis.follow([leader]), batch_axis.follow([value]))
         return len(shape) > 1 if met is None else met
 
     def _split_like_leader(self, k: int) -> Array:
@@ -151,7 +151,7 @@ class Samples:
         if fixed is not None and (fixed == 1 or _has_free_first_axis(self.inputs[self._leader])):
             return fixed == 1
         batched = [given for k, given in enumerate(self.inputs) if self._has_batch_axis(k)]
-        return first_axis.may_lead(first_axis.follow(batched), value)
+        return batch_axis.may_lead(batch_axis.follow(batched), value)
 
     def joined_shape(self, shape: tuple[int, ...], name: str = "") -> tuple[int, ...]:
         """The shape of a tensor over all samples, from that of one call."""

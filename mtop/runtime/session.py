@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from mtop.graph.edit import without_collection
 from mtop.graph.load import ModelLike, Source, source_name
-from mtop.graph.values import dims, dtype_of, name_of, static_shape
+from mtop.graph.values import dtype_of, name_of, static_shape
 from mtop.kernels.base import Array, MtopError, about
 from mtop.kernels.jit.threads import in_order, thread_count
 from mtop.runtime.network import Network
@@ -83,15 +83,15 @@ class Session:
                 results = results or [np.empty((samples.count, *y.shape[1:]), y.dtype) for y in stacks]
                 for result, y in zip(results, stacks, strict=True):
                     result[begin : begin + len(y)] = y
-            return [result.reshape(samples.joined_shape(result.shape[1:])) for result in results]
+            named = zip(program.outputs, results, strict=True)
+            return [y.reshape(samples.joined_shape(y.shape[1:], name)) for name, y in named]
 
     def samples(self, arrays: Sequence[Any], output_names: Sequence[str] | None, source: str | None) -> Samples:
         """Check arrays, one for each input, for `stream`. Errors name their `source`."""
         program = self._program(output_names) if output_names else self._main
         samples = Samples(self._network.inputs, arrays, source or self._network.name)
-        free = all((dims(value) or (1,))[0] is None for value in self._network.inputs)
         most = 1 if self._network.inexact_sums else program.chunk  # sums that round would depend on the batch
-        if free and arrays and program.separable and samples.stacks[0].shape[1] > most:
+        if samples.free_rows > most and program.separable:
             samples.split_free_batch()
         return samples
 

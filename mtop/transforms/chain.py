@@ -10,13 +10,13 @@ import numpy as np
 import onnx_ir as ir
 from onnx import helper
 
-from mtop.graph.disputed import may_pool_only_padding
+from mtop.analysis.bisection import first_true
 from mtop.graph.edit import Editor
 from mtop.graph.values import attribute, constant, dims, dtype_of, operand, permutation, rank, standard_op
 from mtop.kernels.base import Array
+from mtop.ops.kinds.pools import may_pool_only_padding
 from mtop.ops.ranges import RESHAPES, clip_limits
 from mtop.runtime.engine import Engine
-from mtop.transforms.bisection import first_true
 
 _UFUNCS = {
     "Add": np.add,

@@ -9,7 +9,6 @@ Unless `assume_finite` is set, declines where NaN, infinity or the sign of a zer
 import numpy as np
 import onnx_ir as ir
 
-from mtop.graph.disputed import may_pool_only_padding
 from mtop.graph.values import (
     attribute,
     constant,
@@ -21,6 +20,7 @@ from mtop.graph.values import (
     static_shape,
 )
 from mtop.kernels.process import cached
+from mtop.ops.kinds.pools import may_pool_only_padding
 from mtop.ops.multithreshold import ThresholdNode
 from mtop.ops.ranges import SELECTIONS, Ranges
 from mtop.runtime.folding import Folder

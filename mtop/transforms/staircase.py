@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from mtop.analysis.bisection import first_true
 from mtop.graph.values import dtype_of, operand, rank
 from mtop.kernels.base import Array
 from mtop.kernels.threshold.quantize import quantize
 from mtop.ops.multithreshold import ThresholdNode
 from mtop.ops.quantizers import QuantizerNode
-from mtop.transforms.bisection import first_true
 from mtop.transforms.context import Declined, axis_of
 
 MOST_BITS = 16

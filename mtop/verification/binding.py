@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from mtop.analysis.batch_axis import keeps_samples_apart
 from mtop.graph.datatypes import holds, integer_range, label
 from mtop.graph.part import Part
 from mtop.graph.values import Dims, dims, dtype_of, name_of, show_shape, standard_op, static_shape
 from mtop.kernels.base import Array, MtopError, about
-from mtop.runtime.batching import keeps_samples_apart
 from mtop.runtime.files import ArraysLike, files_name, read_arrays
 from mtop.runtime.network import Network
 from mtop.runtime.samples import Samples, convert

@@ -83,6 +83,7 @@ def test_outputs_are_joined_only_on_their_batch_axis(cli, body, batch):
     np.save("x.npy", x)
     cli("run", "m.onnx", "-i", "x.npy", "-o", "y.npz")
     assert_same(np.load("y.npz")["y"], OUTPUTS[body](x))
+    assert_same(run("m.onnx", x=x)[0], OUTPUTS[body](x))
 
 
 @pytest.mark.parametrize("length", [1, 2])

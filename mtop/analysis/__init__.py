@@ -1,0 +1,1 @@
+"""The integer network inside a graph: scaled integers, step functions and layers."""

@@ -1,0 +1,274 @@
+"""Every tensor as a scaled integer, derived from quantizers and weights and never from labels."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from mtop.analysis import sums
+from mtop.analysis.scaled import WRAPPED, Scaled, finite_size, roundoff
+from mtop.analysis.units import common_unit, grains, unit_of_arrays
+from mtop.analysis.weights import stated_scale
+from mtop.graph.values import constant, dims, dtype_of, is_numeric, operand
+from mtop.kernels.base import Array, DType
+from mtop.ops.kinds import Elementwise, Join, Kind, MatrixProduct, Move, Pool, Product, Rowwise, elementwise, kind_of
+from mtop.ops.kinds.steps import LOOKUP
+
+_APPROXIMATION = 2.0**-18  # how far onnxruntime's Sigmoid, Erf and the like may be off
+
+
+class Facts:
+    """Looks up what each tensor holds, working it out on demand.
+
+    `assumed` gives that of graph inputs. `expanded` may answer for the result of a custom op that has no kind.
+    """
+
+    def __init__(
+        self,
+        assumed: Mapping[ir.Value, Scaled] | None = None,
+        expanded: Callable[[ir.Value], Scaled | None] = lambda _: None,
+    ) -> None:
+        self._known, self._expanded = dict(assumed or {}), expanded
+        self._kinds: dict[ir.Node | None, Kind | None] = {}
+        self._opaque: set[ir.Value] = set()
+
+    def __getitem__(self, value: ir.Value) -> Scaled:
+        todo = [value]
+        while todo:  # no recursion: graphs are deep
+            top = todo[-1]
+            derived = top not in self._known and top.const_value is None and self.kind(top.producer())
+            inputs = top.producer().inputs if derived else ()  # type: ignore[union-attr]
+            if missing := [v for v in inputs if v is not None and v.const_value is None and v not in self._known]:
+                todo += missing
+            elif todo.pop() not in self._known:
+                self._known[top] = self._derive(top)
+        return self._known[value]
+
+    def kind(self, node: ir.Node | None) -> Kind | None:
+        if node not in self._kinds:
+            self._kinds[node] = kind_of(node)
+        return self._kinds[node]
+
+    def explanation(self, value: ir.Value) -> Kind | None:
+        """The kind by whose rule the tensor follows from others. None if no rule holds, as where integers wrap."""
+        self[value]
+        return None if value in self._opaque else self.kind(value.producer())
+
+    def _derive(self, value: ir.Value) -> Scaled:
+        if is_numeric(value) and (data := constant(value)) is not None:
+            return Scaled.of_data(data)
+        kind = self.kind(value.producer()) if is_numeric(value) else None
+        with np.errstate(all="ignore"):
+            found = _RULES[type(kind)](self, kind, value) if kind else None
+        if found is not None and found is not WRAPPED:
+            return found
+        self._opaque.add(value)
+        return self._expanded(value) or (Scaled.of_dtype(dtype_of(value)) if is_numeric(value) else Scaled())
+
+
+def _elementwise(facts: Facts, op: Elementwise, y: ir.Value) -> Scaled | None:
+    if not op.data or any(isinstance(item, np.ndarray) and not item.size for item in op.operands):
+        return None
+    if op.line is not None:
+        return _line(facts[op.data[0]], op, dtype_of(y))
+    tensors = [facts[item] for item in op.operands if isinstance(item, ir.Value)]
+    if len(tensors) == 2 and op.function in (elementwise.ADD, elementwise.SUBTRACT):
+        return sums.of_two(tensors[0], tensors[1], op.function is elementwise.SUBTRACT, dtype_of(y))
+    if len(tensors) == 2 and op.function is elementwise.MULTIPLY:
+        return sums.of_products(tensors[0], tensors[1], 1, dtype_of(y), square=len(op.data) == 1)
+    return _curved(facts, op, dtype_of(y))
+
+
+def _line(x: Scaled, op: Elementwise, dtype: DType) -> Scaled:
+    """The whole number stays, and only its scale and bias change."""
+    gain, offset = op.line or (np.ones(()), np.zeros(()))
+    nan = x.nan or (not x.bounded and not gain.all())
+    error = np.where(gain == 0, 0, np.abs(gain) * x.error)
+    y = Scaled.of(gain * x.scale, gain * x.bias + offset, x.low, x.high, error, whole=x.whole, nan=nan)
+    if op.function is elementwise.CONVERT and np.can_cast(dtype_of(op.data[0]), dtype) and dtype.kind != "f":
+        return y
+    if op.function is elementwise.NEGATE and dtype.kind == "f":
+        return y
+    constants = [item for item in op.operands if isinstance(item, np.ndarray)]
+    partial = np.abs(gain) * finite_size(*x.ideal) + np.abs(offset)
+    if op.function is elementwise.BATCH_NORM:
+        return y.stored_as(dtype, 0, partial + np.abs(gain * constants[2]) + np.abs(constants[1]), roundings=8)
+    # A quotient is exact only where its divisor is a power of two.
+    divides_evenly = op.function is not elementwise.DIVIDE or (grains(gain) == np.abs(gain)).all()
+    return y.stored_as(dtype, np.minimum(grains(gain) * x.grains, grains(offset)) * divides_evenly, partial)
+
+
+def _curved(facts: Facts, op: Elementwise, dtype: DType) -> Scaled | None:
+    function, tensors = op.function, [facts[value] for value in op.data]
+    spans = {value: tuple(_spread(end, op) for end in _widened(facts[value], op)) for value in op.data}
+    operands: list[Any] = [spans[x] if isinstance(x, ir.Value) else x.astype(np.float64) for x in op.operands]
+    low, high = elementwise.bounds(function, operands)
+    undefined = np.isnan(low) | np.isnan(high)
+    low, high = np.where(undefined, -math.inf, low), np.where(undefined, math.inf, high)
+    meets_nan = any(x.nan for x in tensors)
+    nan = bool(undefined.any()) or (meets_nan and not _hides_nan(op, operands, dtype))
+    if meets_nan and not nan:
+        if function.position and not function.quantizes:
+            return None  # NaN cast to an integer
+        low, high = _any_result(op, operands)
+    if function.lattice:
+        lattice = _lookup_lattice(op) if function.name == LOOKUP else function.lattice(*operands)
+        if lattice is not None:
+            scale, bias = map(np.asarray, lattice)
+            return _on_lattice(low, high, scale, bias, nan, dtype, function.name == LOOKUP)
+    if function.picks or function is elementwise.CHOOSE:
+        chosen = op.operands[1:] if function is elementwise.CHOOSE else op.operands
+        kept = _picked([facts[x] if isinstance(x, ir.Value) else x for x in chosen], low, high, nan)
+        return kept or (Scaled.real(low, high, nan) if dtype.kind == "f" else None)
+    if dtype.kind != "f":
+        return None
+    slack = 0 if function.as_numpy else _APPROXIMATION * (1 + finite_size(low, high))
+    return Scaled.real(low, high, nan, slack).stored_as(dtype, 0, 0, roundings=4)
+
+
+def _spread(array: Array, op: Elementwise) -> Array:
+    return np.reshape(array, np.shape(array) + (1,) * op.trailing)
+
+
+def _widened(x: Scaled, op: Elementwise) -> tuple[Array, Array]:
+    """The bounds of an operand, with room for the rounding inside a quantizer."""
+    low, high = x.bounds
+    if op.function.position is None or len(op.operands) == 1:
+        return low, high
+    zero = finite_size(op.operands[1] * op.operands[2]) if len(op.operands) > 2 else 0
+    slack = 4 * roundoff(op.dtype) * (finite_size(low, high) + zero)
+    return np.where(low == 0, 0.0, low - slack), np.where(high == 0, 0.0, high + slack)
+
+
+def _hides_nan(op: Elementwise, operands: Sequence[Any], dtype: DType) -> bool:
+    if dtype.kind != "f":
+        return True
+    nans = [np.asarray(math.nan) if isinstance(item, tuple) else item for item in operands]
+    return op.function.quantizes and not np.isnan(op.function.apply(*nans)).any()
+
+
+def _any_result(op: Elementwise, operands: Sequence[Any]) -> tuple[Array, Array]:
+    """The bounds for any input at all, NaN included."""
+
+    def given(replacement: Any) -> list[Any]:
+        return [replacement() if isinstance(item, tuple) else item for item in operands]
+
+    low, high = elementwise.bounds(op.function, given(lambda: (np.asarray(-math.inf), np.asarray(math.inf))))
+    at_nan = op.function.apply(*given(lambda: np.asarray(math.nan)))
+    return np.fmin(low, at_nan), np.fmax(high, at_nan)
+
+
+def _lookup_lattice(op: Elementwise) -> tuple[Any, Any] | None:
+    table = operand(op.node, 0)
+    data = np.asarray(constant(table))
+    unit = common_unit(data.reshape(1, -1).astype(np.promote_types(data.dtype, np.float32)))
+    unit = stated_scale(table) if unit is None else unit
+    if unit is None or unit.size != 1:
+        return None
+    return (unit.reshape(()), 0) if np.allclose(np.rint(data / unit), data / unit, 1e-6, 0) else None
+
+
+def _on_lattice(low: Array, high: Array, scale: Array, bias: Array, nan: bool, dtype: DType, rounded: bool) -> Scaled:
+    """The result of a step function. With `rounded`, it may miss its lattice by a few roundings."""
+    ends = [np.where(scale == 0, 0, np.rint((end - bias) / scale)) for end in (low, high)]
+    y = Scaled.of(scale, bias, np.minimum(*ends), np.maximum(*ends), 0, whole=True, nan=nan)
+    if (y.scale == 1).all() and not y.bias.any() and dtype.kind == "f" and not rounded:
+        return y  # a float that was rounded to a whole number is one, however large
+    partial = np.abs(scale) * finite_size(y.low, y.high) + np.abs(bias)
+    grain = y.grains * (not rounded or bool((grains(scale) == np.abs(scale)).all()))
+    return y.stored_as(dtype, grain, partial, roundings=16 if rounded else 3)
+
+
+def _picked(choices: Sequence[Scaled | Array], low: Array, high: Array, nan: bool) -> Scaled | None:
+    """One of several operands, if they share a lattice. A constant that is never the result does not count."""
+    tensors = [x for x in choices if isinstance(x, Scaled)]
+    if not all(x.whole for x in tensors):
+        return None
+    anchor = tensors[0].bias if tensors else np.zeros(())
+    constants = [np.where((low <= c) & (c <= high), c, anchor) for c in choices if isinstance(c, np.ndarray)]
+    steps = [*(x.scale for x in tensors), *(x.bias - anchor for x in tensors), *(c - anchor for c in constants)]
+    unit = unit_of_arrays(*steps)
+    if unit is None:
+        return None
+    misfits = [np.abs(c - anchor - unit * np.rint((c - anchor) / unit)) for c in constants]
+    error = functools.reduce(np.maximum, [*(x.on_lattice(unit, anchor).error for x in tensors), *misfits])
+    first, last = (np.rint((end - anchor) / unit) for end in (low, high))
+    return Scaled.of(unit, anchor, first, last, error, whole=True, nan=nan)
+
+
+def _move(facts: Facts, move: Move, y: ir.Value) -> Scaled | None:
+    x = facts[move.x]
+    if move.fill is not None:
+        if not math.isfinite(move.fill):
+            return None
+        x = x.rebased(move.fill)
+    carried = [move.carry(array, y) for array in x.arrays]
+    if any(array is None for array in carried):
+        x = _uniform([x])
+        carried = list(x.arrays)
+    scale, bias, low, high, error = (np.asarray(array) for array in carried)
+    if move.fill is not None:
+        scale, bias, error = np.nan_to_num(scale, nan=1), np.nan_to_num(bias, nan=move.fill), np.fmax(error, 0)
+        padding = np.where(scale == 0, 0, (move.fill - bias) / scale)
+        low, high = np.fmin(low, padding), np.fmax(high, padding)
+    return Scaled.of(scale, bias, low, high, error, whole=x.whole, nan=x.nan)
+
+
+def _uniform(parts: Sequence[Scaled]) -> Scaled:
+    """One description that fits every element, for where it is not known which goes where."""
+    nan, error = any(x.nan for x in parts), max(x.error.max() for x in parts)
+    scale, bias = parts[0].scale.flat[0], parts[0].bias.flat[0]
+    if all((x.scale == scale).all() and (x.bias == bias).all() for x in parts):
+        low, high = min(x.low.min() for x in parts), max(x.high.max() for x in parts)
+        return Scaled.of(scale, bias, low, high, error, whole=all(x.whole for x in parts), nan=nan)
+    low, high = min(x.ideal[0].min() for x in parts), max(x.ideal[1].max() for x in parts)
+    grain = min(x.grain for x in parts)
+    if grain:
+        return Scaled.of(grain, 0, low / grain, high / grain, 0, whole=True, nan=nan)
+    return Scaled.real(low, high, nan, error)
+
+
+def _join(facts: Facts, join: Join, _: ir.Value) -> Scaled:
+    parts = [facts[value] for value in join.parts]
+    carried = [join.carry(list(arrays)) for arrays in zip(*(x.arrays for x in parts), strict=True)]
+    if any(array is None for array in carried):
+        return _uniform(parts)
+    return Scaled.of(*carried, whole=all(x.whole for x in parts), nan=any(x.nan for x in parts))
+
+
+def _rowwise(facts: Facts, op: Rowwise, y: ir.Value) -> Scaled | None:
+    x, lengths = facts[op.x], [(dims(op.x) or ())[axis] for axis in op.axes]
+    length = math.inf if None in lengths else math.prod(n or 0 for n in lengths)
+    if y is not op.y:
+        return None
+    if op.does == "ranking":
+        return Scaled.integers(0, int(min(length, 2**62)) - 1)
+    if op.does != "normalization":
+        low, high = (0, 1) if op.does == "softmax" else (-math.inf, 0)
+        return Scaled.real(low, high, not x.finite, _APPROXIMATION + 4 * roundoff(dtype_of(y)))
+    # A variance that cancels to nothing may come out wrong, so nothing bounds what the graph computes.
+    found = Scaled.of(op.gain, op.bias, -math.sqrt(length), math.sqrt(length), math.inf, whole=False, nan=True)
+    return found if np.isfinite(found.scale + found.bias).all() else None
+
+
+def _product(facts: Facts, product: Product, y: ir.Value) -> Scaled | None:
+    return sums.of_weights(facts[product.x], product, dtype_of(y))
+
+
+def _matrix_product(facts: Facts, product: MatrixProduct, y: ir.Value) -> Scaled | None:
+    a, b = sums.matrix_factors(facts[product.a], facts[product.b])
+    return None if product.length is None else sums.of_products(a, b, product.length, dtype_of(y))
+
+
+_RULES: dict[type, Callable[[Facts, Any, ir.Value], Scaled | None]] = {
+    Elementwise: _elementwise,
+    Move: _move,
+    Join: _join,
+    Product: _product,
+    MatrixProduct: _matrix_product,
+    Pool: lambda facts, pool, y: sums.of_pool(facts[pool.x], pool, dtype_of(y)),
+    Rowwise: _rowwise,
+}
