@@ -28,6 +28,10 @@ def without_collection() -> Iterator[None]:
             gc.enable()
 
 
+def _as_integers(item: ir.Value | npt.ArrayLike) -> Operand:
+    return item if isinstance(item, ir.Value) else np.asarray(item, np.int64)
+
+
 class Names:
     """Hands out names that no value or node of a model has."""
 
@@ -141,11 +145,47 @@ class Editor:
         to = ir.DataType.from_numpy(np.dtype(dtype))
         return value if value.dtype == to else self.op("Cast", value, to=int(to))
 
-    def reshape(self, value: ir.Value, shape: Sequence[int]) -> ir.Value:
-        return self.op("Reshape", value, np.array(shape, np.int64))
+    def reshape(self, value: ir.Value, shape: ir.Value | Sequence[int]) -> ir.Value:
+        return self.op("Reshape", value, _as_integers(shape))
 
     def transpose(self, value: ir.Value, perm: Sequence[int]) -> ir.Value:
         return value if list(perm) == sorted(perm) else self.op("Transpose", value, perm=list(perm))
+
+    def identity(self, value: ir.Value) -> ir.Value:
+        return self.op("Identity", value)
+
+    def add(self, a: Operand, b: Operand) -> ir.Value:
+        return self.op("Add", a, b)
+
+    def sub(self, a: Operand, b: Operand) -> ir.Value:
+        return self.op("Sub", a, b)
+
+    def mul(self, a: Operand, b: Operand) -> ir.Value:
+        return self.op("Mul", a, b)
+
+    def div(self, a: Operand, b: Operand) -> ir.Value:
+        return self.op("Div", a, b)
+
+    def matmul(self, a: Operand, b: Operand) -> ir.Value:
+        return self.op("MatMul", a, b)
+
+    def conv(self, x: ir.Value, weights: Operand, *bias: Operand, **attributes: Any) -> ir.Value:
+        return self.op("Conv", x, weights, *bias, **attributes)
+
+    def max_pool(self, x: ir.Value, **attributes: Any) -> ir.Value:
+        return self.op("MaxPool", x, **attributes)
+
+    def concat(self, parts: Sequence[Operand], axis: int) -> ir.Value:
+        return self.op("Concat", *parts, axis=axis)
+
+    def gather(self, x: Operand, indices: ir.Value | npt.ArrayLike, axis: int) -> ir.Value:
+        return self.op("Gather", x, _as_integers(indices), axis=axis)
+
+    def shape(self, value: ir.Value) -> ir.Value:
+        return self.op("Shape", value)
+
+    def expand(self, value: ir.Value, shape: ir.Value | Sequence[int]) -> ir.Value:
+        return self.op("Expand", value, _as_integers(shape))
 
     def replace(self, old: ir.Value, new: ir.Value, *, keep_name: bool = False) -> ir.Value:
         """Make everything that reads `old` read `new`, and return the value that they now read.
@@ -157,7 +197,7 @@ class Editor:
         fresh = node in self.created
         renamable = node is not None and node.graph is old.graph and not new.is_graph_output()
         if not fresh and (keep_name or (old.is_graph_output() and not renamable)):
-            new, fresh = self.op("Identity", new), True
+            new, fresh = self.identity(new), True
         if fresh or old.is_graph_output():
             self.created = [other for other in self.created if other is not new.producer()]
             name, old.name = old.name, self.names.fresh("replaced")

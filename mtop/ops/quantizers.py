@@ -92,10 +92,10 @@ def add_whole(editor: Editor, x: ir.Value, rounding: str, bits: int = 32, **limi
 def _add_with_broadcast(editor: Editor, formula: Formula, x: ir.Value, operands: list[ir.Value]) -> ir.Value:
     """Operands that arrive at run time, or widen x: spell them all out, element by element."""
     total = editor.op("Sum", x, *operands)  # only for its shape
-    shape = editor.op("Shape", total)
-    flat, *rows = (editor.reshape(editor.op("Expand", value, shape), [1, -1]) for value in (x, *operands))
-    y = NATIVE.add(editor, [flat, editor.op("Concat", *rows, axis=0)], dtype_of(x), [1, None], **formula._asdict())
-    y = editor.op("Reshape", y, shape)
+    shape = editor.shape(total)
+    flat, *rows = (editor.reshape(editor.expand(value, shape), [1, -1]) for value in (x, *operands))
+    y = NATIVE.add(editor, [flat, editor.concat(rows, 0)], dtype_of(x), [1, None], **formula._asdict())
+    y = editor.reshape(y, shape)
     y.shape = total.shape
     return y
 

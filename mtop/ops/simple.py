@@ -13,12 +13,12 @@ def add_matches(editor: Editor, a: ir.Value, b: ir.Value) -> ir.Value:
     length = (dims(a) or (None,))[-1] or (dims(b) or (None,))[-2:][0]
     if length is None:
         raise MtopError("the length of its rows is unknown")
-    return editor.op("Mul", editor.op("Add", editor.op("MatMul", a, b), length), 0.5)
+    return editor.mul(editor.add(editor.matmul(a, b), length), 0.5)
 
 
 def add_signs(editor: Editor, bits: ir.Value) -> ir.Value:
     """-1 for each 0, and +1 for each 1."""
-    return editor.op("Sub", editor.op("Mul", bits, 2), 1)
+    return editor.sub(editor.mul(bits, 2), 1)
 
 
 def _xnor_popcount(editor: Editor, node: ir.Node, _: Attributes) -> ir.Value:

@@ -66,7 +66,7 @@ def expand(editor: Editor, node: ir.Node, op: Op) -> list[ir.Node]:
     results = [built] if isinstance(built, ir.Value) else list(built)
     if len(results) != len(node.outputs):
         raise MtopError(f"it has {len(results)} output{'s' * (len(results) > 1)}, not {len(node.outputs)}")
-    results = [value if value.producer() in editor.created else editor.op("Identity", value) for value in results]
+    results = [value if value.producer() in editor.created else editor.identity(value) for value in results]
     created = list(editor.created)
     for old, new in zip(node.outputs, results, strict=True):
         old.shape = None

@@ -99,7 +99,7 @@ def add_window_sum(editor: Editor, x: ir.Value, window: Window, weights: ir.Valu
     _places(window, tuple(shape[k] for k in TO_NHWC))
     weights = weights or editor.constant(np.ones((shape[1], 1, *window.kernel)), np.float32)
     geometry = {"strides": window.strides, "dilations": window.dilations, "pads": window.pads}
-    return editor.op("Conv", editor.cast(x, np.float32), weights, group=shape[1], **geometry)
+    return editor.conv(editor.cast(x, np.float32), weights, group=shape[1], **geometry)
 
 
 def _add_shifted_sum(editor: Editor, sums: ir.Value, taps: int, in_bits: int, out_bits: int) -> ir.Value:

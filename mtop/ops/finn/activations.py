@@ -9,7 +9,7 @@ from mtop.graph.values import constant, dims, dtype_of, is_numeric, operand
 from mtop.kernels.base import MtopError
 from mtop.ops.definition import Attributes
 from mtop.ops.finn.declared import UNSORTED_ROW, declare
-from mtop.ops.finn.layer import add_gather, as_real, layer, lengths, operands
+from mtop.ops.finn.layer import as_real, layer, lengths, operands
 from mtop.ops.multithreshold import add_threshold, check_table
 from mtop.ops.quantizers import add_whole
 
@@ -30,7 +30,7 @@ def _as_searched(editor: Editor, table: ir.Value) -> ir.Value:
     for distance in reversed([1 << k for k in range(steps.bit_length() - 1)]):
         for op, ancestors in (("Max", positions - distance), ("Min", positions + distance)):
             clamped = (positions & -positions == distance) & (ancestors >= 1) & (ancestors <= steps)
-            table = editor.op(op, table, add_gather(editor, table, 1, np.where(clamped, ancestors, positions) - 1))
+            table = editor.op(op, table, editor.gather(table, np.where(clamped, ancestors, positions) - 1, 1))
     return table
 
 
@@ -54,9 +54,9 @@ def _requant(editor: Editor, node: ir.Node, a: Attributes) -> ir.Value:
     if limits is None or bits is None or (limits[0] < 0 and bits == 1):
         raise MtopError(f"cannot round to the outputDataType {a['outputDataType']!r}")
     x, scale, bias = (as_real(editor, value) for value in operands(node))
-    y, rounding = editor.op("Add", editor.op("Mul", x, scale), bias), "HALF_EVEN"
+    y, rounding = editor.add(editor.mul(x, scale), bias), "HALF_EVEN"
     if not node.op_type.endswith("_hls"):  # only the HLS form rounds ties to even
-        y, rounding = editor.op("Add", y, 0.5), "FLOOR"
+        y, rounding = editor.add(y, 0.5), "FLOOR"
     return add_whole(editor, y, rounding, bits, signed=limits[0] < 0, narrow=bool(a["narrow"]))
 
 

@@ -34,7 +34,7 @@ def _masked(editor: Editor, scores: ir.Value, a: Attributes, mask: ir.Value | No
     if mask is None:
         return scores
     visible = editor.cast(editor.op("Not", editor.cast(mask, bool)), np.float32)
-    return editor.op("Add", scores, editor.op("Log", visible))  # 0 or -inf
+    return editor.add(scores, editor.op("Log", visible))  # 0 or -inf
 
 
 def _attention(editor: Editor, node: ir.Node, a: Attributes) -> ir.Value:
@@ -50,11 +50,11 @@ def _attention(editor: Editor, node: ir.Node, a: Attributes) -> ir.Value:
         return add_levels(editor, x, declare(extras[stage], node, "thresholds", f"Acc{stage}"), a[f"BiasAct{stage}"])
 
     queries, keys = stream(0, "Heads", "QLen", "QKDim"), stream(1, "Heads", "KVLen", "QKDim")
-    scores = activate(editor.op("MatMul", queries, add_swap_last_axes(editor, keys)), "QKMatMul")
-    scores = editor.op("Mul", declare(scores, node, "output", "OutQKMatMul"), a["DequantSoftmax"])
+    scores = activate(editor.matmul(queries, add_swap_last_axes(editor, keys)), "QKMatMul")
+    scores = editor.mul(declare(scores, node, "output", "OutQKMatMul"), a["DequantSoftmax"])
     weights = activate(add_softmax(editor, _masked(editor, scores, a, extras.get("mask"))), "ASoftmax")
     declare(weights, node, "output", "AType")
-    return activate(editor.op("MatMul", weights, stream(2, "Heads", "KVLen", "VDim")), "AVMatMul")
+    return activate(editor.matmul(weights, stream(2, "Heads", "KVLen", "VDim")), "AVMatMul")
 
 
 def _split_heads(editor: Editor, node: ir.Node, a: Attributes) -> ir.Value | list[ir.Value]:

@@ -7,7 +7,7 @@ from mtop.graph.edit import Editor
 from mtop.graph.values import ORIGIN, dims, origin, show_shape, subgraphs
 from mtop.kernels.base import MtopError
 from mtop.ops.definition import ANY_NUMBER, Attributes
-from mtop.ops.finn.layer import add_gather, bounded, layer, operands
+from mtop.ops.finn.layer import bounded, layer, operands
 
 _MOST_ITERATIONS = 1000
 
@@ -58,7 +58,7 @@ def _move(editor: Editor, body: ir.Graph, arguments: list[ir.Value]) -> list[ir.
     for inner, outer in values.items():
         inner.replace_all_uses_with(outer)
     editor.adopt(body)
-    return [editor.op("Identity", value) for value in results]
+    return [editor.identity(value) for value in results]
 
 
 def _loop(editor: Editor, node: ir.Node, a: Attributes) -> list[ir.Value]:
@@ -72,7 +72,7 @@ def _loop(editor: Editor, node: ir.Node, a: Attributes) -> list[ir.Value]:
             raise MtopError(f"{stack.name!r} of shape {show_shape(dims(stack))} does not last {count} iterations")
 
     def arguments(x: ir.Value, iteration: int) -> list[ir.Value]:
-        return [x, *(add_gather(editor, stack, 0, iteration) for stack in stacks)]
+        return [x, *(editor.gather(stack, iteration, 0) for stack in stacks)]
 
     for iteration in range(count - 1):
         (x,) = _copy(editor, body, arguments(x, iteration), f"{node.name}_{iteration}_")

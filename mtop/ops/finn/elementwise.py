@@ -27,7 +27,7 @@ def _standard(op: str) -> Binary:
 def _maximum(editor: Editor, a: ir.Value, b: ir.Value) -> ir.Value:
     if editor.opset < 8:  # Max does not broadcast yet
         zeros = editor.cast(editor.op("And", editor.op("Less", a, b), np.array(False)), dtype_of(a))
-        a, b = editor.op("Add", a, zeros), editor.op("Add", b, zeros)
+        a, b = editor.add(a, zeros), editor.add(b, zeros)
     return editor.op("Max", a, b)
 
 
@@ -52,11 +52,11 @@ def _as_number(test: Binary) -> Binary:
 
 def _bits(editor: Editor, x: ir.Value) -> ir.Value:
     """A new last axis with a 0 or a 1 for each place."""
-    shape = editor.op("Concat", editor.op("Shape", x), np.array([1], np.int64), axis=0)
-    column = editor.op("Reshape", editor.cast(x, np.float32), shape)
+    shape = editor.concat([editor.shape(x), np.array([1], np.int64)], 0)
+    column = editor.reshape(editor.cast(x, np.float32), shape)
     column.shape = None if x.shape is None else ir.Shape([*x.shape, 1])
-    own, above = (editor.op("Floor", editor.op("Div", column, np.float32(k * abs(_PLACES)))) for k in (1, 2))
-    return editor.op("Sub", own, editor.op("Mul", above, 2))
+    own, above = (editor.op("Floor", editor.div(column, np.float32(k * abs(_PLACES)))) for k in (1, 2))
+    return editor.sub(own, editor.mul(above, 2))
 
 
 def _bitwise(op: str) -> Binary:
@@ -64,14 +64,14 @@ def _bitwise(op: str) -> Binary:
 
     def combine(editor: Editor, a: ir.Value, b: ir.Value) -> ir.Value:
         bits = _logical(op)(editor, _bits(editor, a), _bits(editor, b))
-        return editor.op("MatMul", bits, _PLACES.astype(np.float32))
+        return editor.matmul(bits, _PLACES.astype(np.float32))
 
     return combine
 
 
 _OPERATIONS: dict[str, Binary] = {
     **{op: _standard(op) for op in ("Add", "Sub", "Mul")},
-    "AbsDiff": lambda editor, a, b: editor.op("Abs", editor.op("Sub", a, b)),
+    "AbsDiff": lambda editor, a, b: editor.op("Abs", editor.sub(a, b)),
     "Max": _maximum,
     **{op: _logical(op) for op in ("And", "Or", "Xor")},
     **{f"Bitwise{op}": _bitwise(op) for op in ("And", "Or", "Xor")},
@@ -91,7 +91,7 @@ def _apply(name: str) -> Callable[[Editor, ir.Node, Attributes], ir.Value]:
 
 
 def _divide(editor: Editor, node: ir.Node, a: Attributes) -> ir.Value:
-    quotient = editor.op("Div", *_sides(editor, node))
+    quotient = editor.div(*_sides(editor, node))
     integers = integer_range(a["lhs_dtype"]) and integer_range(a["rhs_dtype"])
     return add_whole(editor, quotient, "DOWN") if integers else quotient
 
@@ -100,8 +100,8 @@ def _shift(editor: Editor, node: ir.Node, a: Attributes) -> ir.Value:
     x, places = _sides(editor, node)
     factor = editor.op("Pow", 2, places)
     if choice(a, "direction", ("LEFT", "RIGHT")) == "LEFT":
-        return editor.op("Mul", x, factor)
-    return add_whole(editor, editor.op("Div", x, factor), "FLOOR")
+        return editor.mul(x, factor)
+    return add_whole(editor, editor.div(x, factor), "FLOOR")
 
 
 def _eltwise(editor: Editor, node: ir.Node, a: Attributes) -> ir.Value:

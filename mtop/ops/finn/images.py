@@ -9,7 +9,7 @@ from mtop.kernels.base import MtopError
 from mtop.kernels.product.windows import Window
 from mtop.ops.definition import Attributes, Maybe
 from mtop.ops.finn.declared import declare
-from mtop.ops.finn.layer import LONGEST, add_gather, bounded, last_axis, layer, lengths, pair
+from mtop.ops.finn.layer import LONGEST, bounded, last_axis, layer, lengths, pair
 from mtop.ops.windows import add_patches
 
 
@@ -29,7 +29,7 @@ def _pixel_padding(editor: Editor, node: ir.Node, a: Attributes) -> ir.Value:
             raise MtopError(f"a stride of {stride} makes an axis longer than {LONGEST}")
         sources = np.full((size - 1) * stride + 1, size)
         sources[::stride] = np.arange(size)
-        x = add_gather(editor, x, axis, sources)
+        x = editor.gather(x, sources, axis)
     return x
 
 
@@ -42,9 +42,9 @@ def _pad_tokens(editor: Editor, node: ir.Node, a: Attributes) -> ir.Value:
         (given,) = lengths(tokens, 3, 1)
         if given not in (1, count):
             raise MtopError(f"{name} is {count}, but input {index} holds {given} tokens")
-        return [tokens if given == count else add_gather(editor, tokens, 1, np.zeros(count))]
+        return [tokens if given == count else editor.gather(tokens, np.zeros(count), 1)]
 
-    return editor.op("Concat", *side(1, "PadLeft"), operand(node, 0), *side(2, "PadRight"), axis=1)
+    return editor.concat([*side(1, "PadLeft"), operand(node, 0), *side(2, "PadRight")], 1)
 
 
 def _crop(editor: Editor, node: ir.Node, a: Attributes) -> ir.Value:
@@ -56,7 +56,7 @@ def _crop(editor: Editor, node: ir.Node, a: Attributes) -> ir.Value:
             size = lengths(x, channels + 1, axis)[0] if axis >= 0 else 0
             if before + after >= size:
                 raise MtopError(f"{first} and {last} leave nothing of an input of shape {show_shape(dims(x))}")
-            x = add_gather(editor, x, axis, np.arange(before, size - after))
+            x = editor.gather(x, np.arange(before, size - after), axis)
     return x
 
 
@@ -71,7 +71,7 @@ def _upsample(editor: Editor, node: ir.Node, a: Attributes) -> ir.Value:
         if target % size:
             raise MtopError(f"it must enlarge by a whole factor, not from {size} to {target}")
         if target > size:
-            x = add_gather(editor, x, axis, np.arange(target) // (target // size))
+            x = editor.gather(x, np.arange(target) // (target // size), axis)
     return x
 
 

@@ -5,7 +5,6 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import onnx_ir as ir
 
 from mtop.graph.edit import Editor
@@ -88,10 +87,6 @@ def add_reshape(editor: Editor, x: ir.Value, shape: Sequence[int]) -> ir.Value:
     if min(shape, default=1) < 1 or (None not in known and math.prod(known) != math.prod(shape)):
         raise MtopError(f"a tensor of shape {show_shape(found)} cannot take the shape {show_shape(shape)}")
     return editor.reshape(x, [-1, *shape[1:]] if free_batch else shape)
-
-
-def add_gather(editor: Editor, x: ir.Value, axis: int, indices: npt.ArrayLike) -> ir.Value:
-    return editor.op("Gather", x, np.asarray(indices, np.int64), axis=axis)
 
 
 def as_real(editor: Editor, x: ir.Value) -> ir.Value:

@@ -19,9 +19,9 @@ def _layer_norm(editor: Editor, node: ir.Node, a: Attributes) -> ir.Value:
     if editor.opset >= 17:
         ones = np.ones(lengths(x, axis + 1, axis), dtype_of(x))
         return editor.op("LayerNormalization", x, ones, axis=-1, epsilon=a["epsilon"])
-    centred = editor.op("Sub", x, editor.op("ReduceMean", x, axes=[axis]))
-    variance = editor.op("ReduceMean", editor.op("Mul", centred, centred), axes=[axis])
-    return editor.op("Div", centred, editor.op("Sqrt", editor.op("Add", variance, a["epsilon"])))
+    centred = editor.sub(x, editor.op("ReduceMean", x, axes=[axis]))
+    variance = editor.op("ReduceMean", editor.mul(centred, centred), axes=[axis])
+    return editor.div(centred, editor.op("Sqrt", editor.add(variance, a["epsilon"])))
 
 
 LAYERS = (

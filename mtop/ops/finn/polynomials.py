@@ -60,9 +60,9 @@ def _piecewise(editor: Editor, node: ir.Node, a: Attributes) -> ir.Value:
     )
     x = editor.cast(operand(node, 0), np.float32)
     segment = editor.cast(add_levels(editor, x, editor.constant(starts[None]), 0), np.int64)
-    y, *lower = (editor.op("Gather", editor.constant(column), segment, axis=0) for column in coefficients.T[::-1])
+    y, *lower = (editor.gather(editor.constant(column), segment, axis=0) for column in coefficients.T[::-1])
     for coefficient in lower:
-        y = editor.op("Add", editor.op("Mul", y, x), coefficient)
+        y = editor.add(editor.mul(y, x), coefficient)
     return y
 
 

@@ -22,7 +22,7 @@ def _add_window_max(editor: Editor, x: ir.Value, window: Window) -> ir.Value:
     if dilations and editor.opset < 10:
         raise MtopError(f"a dilated window needs opset 10 or later, not {editor.opset}")
     pads = window.pads if any(window.pads) else None
-    return editor.op("MaxPool", x, kernel_shape=window.kernel, strides=window.strides, dilations=dilations, pads=pads)
+    return editor.max_pool(x, kernel_shape=window.kernel, strides=window.strides, dilations=dilations, pads=pads)
 
 
 def _pool(editor: Editor, node: ir.Node, a: Attributes) -> ir.Value:
@@ -40,7 +40,7 @@ def _pool(editor: Editor, node: ir.Node, a: Attributes) -> ir.Value:
         declare(y, node, "accumulator", "AccumBits", f"{'INT' if limits[0] < 0 else 'UINT'}{a['AccumBits']}")
     if function == "QuantAvgPool":
         return add_shift_right(editor, y, bounded(a, "Size", 0, 64))
-    mean = editor.op("Div", y, math.prod(a["KernelSize"]))
+    mean = editor.div(y, math.prod(a["KernelSize"]))
     return mean if a["InputDataType"] and not limits else add_whole(editor, mean, "DOWN")
 
 

@@ -47,7 +47,7 @@ def _mvau(editor: Editor, node: ir.Node, a: Attributes) -> ir.Value:
     row = a["MW"] or (dims(weights) or (None,))[-2:][0]
     if row and shape and (shape[-1] != row or (vectors and shape[1:-1] != vectors[1:])):
         x = editor.reshape(x, [-1, *(vectors or (1,))[1:], row])  # FINN drops the Flatten before an MVAU
-    sums = add_matches(editor, x, weights) if _counts_matches(a) else editor.op("MatMul", x, weights)
+    sums = add_matches(editor, x, weights) if _counts_matches(a) else editor.matmul(x, weights)
     return _activate(editor, node, a, sums)
 
 
@@ -58,7 +58,7 @@ def _vvau(editor: Editor, node: ir.Node, a: Attributes) -> ir.Value:
 
     sums = add_per_window(editor, operand(node, 0), a, "Kernel", weigh)
     if _counts_matches(a):
-        sums = editor.op("Mul", editor.op("Add", sums, math.prod(a["Kernel"])), 0.5)
+        sums = editor.mul(editor.add(sums, math.prod(a["Kernel"])), 0.5)
     return _activate(editor, node, a, sums)
 
 

@@ -8,19 +8,19 @@ from mtop.graph.values import dims, dtype_of, is_numeric, operand, rank, show_sh
 from mtop.kernels.base import MtopError
 from mtop.ops.definition import Attributes
 from mtop.ops.finn.declared import declare
-from mtop.ops.finn.layer import LONGEST, add_gather, as_real, bounded, layer, lengths
+from mtop.ops.finn.layer import LONGEST, as_real, bounded, layer, lengths
 
 
 def _lookup(editor: Editor, node: ir.Node, _: Attributes) -> ir.Value:
     table = declare(operand(node, 1), node, "weights", "EmbeddingType")
     if rank(table) != 2:
         raise MtopError(f"the embeddings must be a matrix, not of shape {show_shape(dims(table))}")
-    return editor.op("Gather", as_real(editor, table), editor.cast(operand(node, 0), np.int64), axis=0)
+    return editor.gather(as_real(editor, table), editor.cast(operand(node, 0), np.int64), axis=0)
 
 
 def _select_token(editor: Editor, node: ir.Node, a: Attributes) -> ir.Value:
     (tokens,) = lengths(operand(node, 0), 3, 1)
-    return add_gather(editor, operand(node, 0), 1, bounded(a, "TokenIndex", -tokens, tokens - 1) % tokens)
+    return editor.gather(operand(node, 0), bounded(a, "TokenIndex", -tokens, tokens - 1) % tokens, 1)
 
 
 def _label_select(editor: Editor, node: ir.Node, a: Attributes) -> ir.Value:

@@ -25,7 +25,7 @@ def _checksum(editor: Editor, node: ir.Node, _: Attributes) -> list[ir.Value]:
 
 
 def add_concat(editor: Editor, streams: list[ir.Value]) -> ir.Value:
-    return editor.op("Concat", *streams, axis=last_axis(streams[0]))
+    return editor.concat(streams, last_axis(streams[0]))
 
 
 def _concat(editor: Editor, node: ir.Node, _: Attributes) -> ir.Value:
