@@ -122,7 +122,14 @@ class Curve:
         self._start, self._gain, self._offset = start, start.scale[own], start.bias[own]
         self.low, self.high, self.whole, self.exact = start.low[own], start.high[own], start.whole, start.exact
         self._scale, self._bias, self.gives_whole = np.where(scale == 0, 1, scale), bias, gives_whole
-        self.rows = np.arange(len(rows))
+        self.rows, self._last, self._last_rows = np.arange(len(rows)), last, rows
+
+    def of_start(self, low: float, high: float) -> "Curve":
+        """The same chain as the graph computes it, of the floats that its first tensor holds between these bounds."""
+        curve = Curve(self._last, self._last_rows, self._scale, self._bias, self.gives_whole)
+        curve._gain, curve._offset, curve.low, curve.high = (np.full(len(self.rows), x) for x in (1.0, 0.0, low, high))
+        curve.whole, curve.exact = False, True
+        return curve
 
     @property
     def ops(self) -> list[Elementwise]:

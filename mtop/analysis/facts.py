@@ -24,14 +24,16 @@ class Facts:
     """Looks up what each tensor holds, working it out on demand.
 
     `assumed` gives that of graph inputs. `expanded` may answer for the result of a custom op that has no kind.
+    A tensor is opaque unless the caller `accepts` what its rule finds.
     """
 
     def __init__(
         self,
         assumed: Mapping[ir.Value, Scaled] | None = None,
         expanded: Callable[[ir.Value], Scaled | None] = lambda _: None,
+        accepts: Callable[[ir.Value, Kind, Scaled], bool] = lambda *_: True,
     ) -> None:
-        self._known, self._expanded = dict(assumed or {}), expanded
+        self._known, self._expanded, self._accepts = dict(assumed or {}), expanded, accepts
         self._kinds: dict[ir.Node | None, Kind | None] = {}
         self._opaque: set[ir.Value] = set()
 
@@ -63,7 +65,7 @@ class Facts:
         kind = self.kind(value.producer()) if is_numeric(value) else None
         with np.errstate(all="ignore"):
             found = _RULES[type(kind)](self, kind, value) if kind else None
-        if found is not None and found is not WRAPPED:
+        if kind and found is not None and found is not WRAPPED and self._accepts(value, kind, found):
             return found
         self._opaque.add(value)
         return self._expanded(value) or (Scaled.of_dtype(dtype_of(value)) if is_numeric(value) else Scaled())

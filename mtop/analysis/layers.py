@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -41,9 +41,11 @@ class Terms:
 
     If `canonical`, pools and joins that stand inside or behind a chain move in front of it or behind it, so that
     graphs which differ in that order have the same terms. Otherwise they stay where they are.
+
+    A new chain starts at each tensor in `restarts`, which must be the result of a step function.
     """
 
-    def __init__(self, part: Part, facts: Facts, canonical: bool = True) -> None:
+    def __init__(self, part: Part, facts: Facts, canonical: bool = True, restarts: Collection[ir.Value] = ()) -> None:
         self.facts, self._canonical = facts, canonical
         self._terms: dict[ir.Value, Term] = {}
         self._traces: dict[ir.Value, list[Trace]] = {}
@@ -54,6 +56,8 @@ class Terms:
                 if y.name and y.const_value is None and y not in self._terms:
                     with np.errstate(all="ignore"):
                         self._terms[y] = self._term(node, y)
+                    if y in restarts:
+                        self._traces[y] = [Trace.starting_at(y, facts[y], self[y], certain=True)]
 
     def __getitem__(self, value: ir.Value) -> Term:
         if value not in self._terms:

@@ -35,10 +35,12 @@ class Trace:
     bend: Elementwise | None = None  # the chain's last op that is no straight line
 
     @classmethod
-    def starting_at(cls, value: ir.Value, held: Scaled, root: Term) -> "Trace":
+    def starting_at(cls, value: ir.Value, held: Scaled, root: Term, certain: bool = False) -> "Trace":
+        """`certain` says that the tensor's bits follow from its numbers, even if they are rounded."""
         arrays = np.broadcast_arrays(held.scale, held.bias, held.low, held.high)
         scale, bias, low, high = (array.ravel() for array in arrays)
-        start = Start(scale, bias, low, high, dtype_of(value), held.whole, held.exact or isinstance(root, Input))
+        exact = certain or held.exact or isinstance(root, Input)
+        start = Start(scale, bias, low, high, dtype_of(value), held.whole, exact)
         return cls(root, value, np.arange(len(scale)).reshape(arrays[0].shape), start)
 
     def with_root_moved(self, y: ir.Value, picks: Callable[[], Array], rows: Array) -> "Trace":

@@ -30,6 +30,7 @@ class Move:
     patches: Window | None = None
     fill: float | None = None
     pads: bool = False  # whether it is the op Pad, in any mode
+    resizes: bool = False
 
     @property
     def x(self) -> ir.Value:
@@ -158,7 +159,7 @@ def _read_pad(node: ir.Node) -> Move | None:
 
 def _read_resize(node: ir.Node) -> Move | None:
     extrapolates = attribute(node, "coordinate_transformation_mode") == "tf_crop_and_resize"
-    return Move(node) if attribute(node, "mode", "nearest") == "nearest" and not extrapolates else None
+    return Move(node, resizes=True) if attribute(node, "mode", "nearest") == "nearest" and not extrapolates else None
 
 
 def _read_gather(node: ir.Node) -> Move | None:
