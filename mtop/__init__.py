@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from mtop.runtime.patch import patch_qonnx
     from mtop.runtime.session import Session
     from mtop.transforms.pipeline import transform
+    from mtop.transforms.streamline.api import streamline
     from mtop.verification.api import verify
     from mtop.verification.report import Report
 
@@ -26,6 +27,7 @@ __all__ = [
     "patch_qonnx",
     "prepare",
     "register",
+    "streamline",
     "transform",
     "verify",
 ]
@@ -41,6 +43,7 @@ _HOMES = {
     "patch_qonnx": "runtime.patch",
     "prepare": "runtime.network",
     "register": "native.register",
+    "streamline": "transforms.streamline.api",
     "transform": "transforms.pipeline",
     "verify": "verification.api",
 }

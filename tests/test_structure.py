@@ -9,9 +9,8 @@ LAYERS = ["cli", "testing", "verification", "transforms", "runtime", "native", "
 
 
 def test_public_names():
-    wanted = (
-        "MtopError Report Session Thresholds execute_onnx multithreshold patch_qonnx prepare register transform verify"
-    )
+    wanted = "MtopError Report Session Thresholds execute_onnx multithreshold patch_qonnx prepare register"
+    wanted += " streamline transform verify"
     assert mtop.__all__ == wanted.split()
     assert all(callable(getattr(mtop, name)) for name in mtop.__all__)
 

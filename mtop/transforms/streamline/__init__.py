@@ -1,0 +1,1 @@
+"""Write out the integer network that the analysis finds in a graph."""
