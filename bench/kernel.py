@@ -15,7 +15,7 @@ from qonnx.custom_op.general.multithreshold import multithreshold as qonnx_multi
 import mtop
 from bench import peers
 from bench.timing import bar_chart, processor, race, row, table
-from bench.variants import DTYPES, LAYOUTS, PROCESSORS, STEPS, environment, target
+from bench.variants import DTYPES, EVEN_STEPS, LAYOUTS, PROCESSORS, STEPS, environment, quantizer_rows, target
 
 LARGE = 1 << 25  # 128 MiB of float32, in and out
 PEER_ELEMENTS = 1 << 18  # for picking the fastest peer; the slow ones need memory for every comparison
@@ -33,15 +33,29 @@ def rows(channels, steps):
     return np.sort(RNG.standard_normal((channels, steps), np.float32))
 
 
+def tensors():
+    """Each layout, with an input and an output."""
+    flats = RNG.standard_normal(LARGE, np.float32), np.ones(LARGE, np.float32)
+    for layout in LAYOUTS:
+        period, shape = layout.channels * layout.inner, (-1, layout.channels, *[layout.inner] * (layout.inner > 1))
+        yield layout, *(flat[: LARGE // period * period].reshape(shape) for flat in flats)
+
+
+def even_grid():
+    table("Evenly spaced rows: time over a copy's", "layout, channels", *(f"T = {steps:,}" for steps in EVEN_STEPS))
+    for layout, x, y in tensors():
+        tables = (quantizer_rows(RNG, 1 if layout.shared else layout.channels, steps) for steps in EVEN_STEPS)
+        ours = [functools.partial(mtop.multithreshold, x, mtop.Thresholds(raw), out=y, threads=1) for raw in tables]
+        copy, *times = race(functools.partial(np.copyto, y, x), *ours, rounds=9)
+        row(layout.name, *(f"{time / copy:.2f}" for time in times))
+
+
 def grid(with_peers, chart):
-    source, result = RNG.standard_normal(LARGE, np.float32), np.ones(LARGE, np.float32)
     title = "Time over a copy's, * past the target" + "; in brackets, the speed-up over the fastest peer" * with_peers
     table(title, "layout, channels", *(f"T = {steps}" for steps in STEPS))
     ratios, fastest = {}, {}
-    for layout in LAYOUTS:
+    for layout, x, y in tensors():
         period, cells = layout.channels * layout.inner, []
-        shape = (-1, layout.channels, *[layout.inner] * (layout.inner > 1))
-        x, y = (flat[: LARGE // period * period].reshape(shape) for flat in (source, result))
         for steps in STEPS:
             raw = rows(1 if layout.shared else layout.channels, steps)
             ours = functools.partial(mtop.multithreshold, x, mtop.Thresholds(raw), out=y, threads=1)
@@ -142,14 +156,15 @@ def overheads():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--chart", help="draw the grid to this file")
-    parser.add_argument("--quick", action="store_true", help="only the grid, without peers")
-    parser.add_argument("--processor", choices=PROCESSORS, help="only that grid, compiled for another processor")
+    parser.add_argument("--quick", action="store_true", help="only the grids, without peers")
+    parser.add_argument("--processor", choices=PROCESSORS, help="only those grids, compiled for another processor")
     arguments = parser.parse_args()
     if arguments.processor:
         command = [sys.executable, "-m", "bench.kernel", "--quick"]
         sys.exit(subprocess.call(command, env=os.environ | environment(arguments.processor)))
     print(processor())
     grid(not arguments.quick, arguments.chart)
+    even_grid()
     if not arguments.quick:
         against_peers()
         other_inputs()

@@ -4,6 +4,7 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 FORMS = ("export", "streamlined", "lowered", "hardware")
+EIGHT_BITS = "8 bits"  # one more form: the same shapes and weights, spelled as engines for 8-bit networks like them
 QONNX, FINN = "qonnx.custom_op.general", "finn.custom_op.fpgadataflow"
 _INPUT_SCALE = 2.0**-5
 
@@ -16,20 +17,23 @@ class Network:
         self.rng = np.random.default_rng(seed)
         self.nodes, self.weights, self.tensor, self.scale = [], [], "x", _INPUT_SCALE
         self.channels_last = form in ("lowered", "hardware")
+        self.has_quantizers = form in ("export", EIGHT_BITS)
         count = 4 if len(shape) > 1 else 64
         self.data = np.clip(np.rint(self.rng.normal(0, 60, (count, *shape[1:], shape[0]))), -128, 127)
         if len(shape) > 1 and self.channels_last:
             self.add("Transpose", perm=[0, 2, 3, 1])
         if form == "export":
             self.add("Quant", _INPUT_SCALE, 0, 8, domain=QONNX, signed=1, narrow=0)
+        elif form == EIGHT_BITS:
+            self.linear_quantizer(_INPUT_SCALE, 128)
         else:
             # Just above each tie that the quantizer rounds down to an even level.
             levels = np.arange(-128, 127)
             ties = ((levels + 0.5) * _INPUT_SCALE).astype(np.float32)
             self.threshold(np.where(levels % 2, ties, np.nextafter(ties, np.float32(9)))[None], -128, "INT8")
 
-    def constant(self, data):
-        self.weights.append(numpy_helper.from_array(np.asarray(data, np.float32), f"w{len(self.weights)}"))
+    def constant(self, data, dtype=np.float32):
+        self.weights.append(numpy_helper.from_array(np.asarray(data, dtype), f"w{len(self.weights)}"))
         return self.weights[-1].name
 
     def add(self, op, *operands, domain="", source=None, **attributes):
@@ -38,6 +42,13 @@ class Network:
         self.nodes.append(helper.make_node(op, inputs, [f"{name}_out"], name, domain=domain, **attributes))
         self.tensor = self.tensor if source else f"{name}_out"
         return f"{name}_out"
+
+    def linear_quantizer(self, scale, zero):
+        for op in ("QuantizeLinear", "DequantizeLinear"):
+            self.add(op, scale, self.constant(zero, np.uint8))
+
+    def dequantized(self, whole, scale, dtype):
+        return self.add("DequantizeLinear", scale, self.constant(0, dtype), source=self.constant(whole, dtype))
 
     def threshold(self, table, bias, datatype):
         if self.form == "hardware":
@@ -52,6 +63,8 @@ class Network:
         most = max(1, 2 ** (self.bits - 1) - 1)
         whole = np.clip(np.rint(self.rng.normal(0, 0.6 * most + 0.3, shape)), -most, most)
         scale = self.activation_scale / 4
+        if self.form == EIGHT_BITS:
+            return whole, scale, self.dequantized(whole, scale, np.int8)
         if self.form != "export":
             return whole, scale, whole
         source = self.constant(whole * scale)
@@ -66,9 +79,11 @@ class Network:
         return (-(2 ** (self.bits - 1)), f"INT{self.bits}") if signed else (0, f"UINT{self.bits}")
 
     def quantizer(self, signed):
+        if self.form == EIGHT_BITS:  # its least value stands in for the Relu
+            return self.linear_quantizer(self.activation_scale, 128 * signed)
         if not signed:
             self.add("Relu")
-        self.add("Quant", self.activation_scale, 0, self.bits, domain=QONNX, signed=int(signed), narrow=0)
+        return self.add("Quant", self.activation_scale, 0, self.bits, domain=QONNX, signed=int(signed), narrow=0)
 
     def activation(self, sums, weight_scale, signed=False):
         """Batch normalisation and a quantizer. Returns their thresholds in integer sums, or adds them."""
@@ -87,6 +102,7 @@ class Network:
         self.scale = self.activation_scale
         if self.form == "export":
             self.add("BatchNormalization", gamma, beta, mean, spread**2)
+        if self.has_quantizers:
             self.quantizer(signed)
         return table
 
@@ -124,7 +140,10 @@ class Network:
             else np.tensordot(patches, whole, ((3, 4, 5), (1, 2, 3)))
         )
         if not self.channels_last:
-            self.add("Conv", weights, strides=[stride] * 2, pads=[pad] * 4, group=channels if depthwise else 1)
+            bias = (
+                [self.dequantized(np.ones(channels), self.scale * scale, np.int32)] if self.form == EIGHT_BITS else []
+            )
+            self.add("Conv", weights, *bias, strides=[stride] * 2, pads=[pad] * 4, group=channels if depthwise else 1)
         table, (least, datatype) = self.activation(sums, scale, signed), self.levels(signed)
         if self.form == "streamlined":
             self.threshold(table, least, datatype)
@@ -149,7 +168,7 @@ class Network:
         else:
             self.add("Add", branch)
         self.data = np.clip(self.data + levels, 0, 2**self.bits - 1)
-        if self.form == "export":
+        if self.has_quantizers:
             self.quantizer(signed=False)
         else:
             self.threshold(np.arange(1, 2**self.bits)[None], *self.levels(signed=False))
@@ -162,20 +181,24 @@ class Network:
             self.add("Pool", domain=FINN, Function="MaxPool", KernelSize=[size] * 2, Channels=self.data.shape[-1])
         else:
             self.add("MaxPoolNHWC" if self.channels_last else "MaxPool", domain=QONNX * self.channels_last, **geometry)
+        if self.form == EIGHT_BITS:
+            self.quantizer(signed=False)
         self.data = self.windows(size, stride, pad).max(axis=(4, 5))
 
     def flatten(self):
         if self.channels_last:
             self.add("Transpose", perm=[0, 3, 1, 2])
         self.add("Flatten")
+        if self.form == EIGHT_BITS:
+            self.quantizer(signed=False)
         self.data = np.moveaxis(self.data, -1, 1).reshape(len(self.data), -1)
 
     def dense(self, width):
         whole, scale, weights = self.draw_weights((self.data.shape[-1], width))
-        if self.form == "export":
+        if self.has_quantizers:
             self.add("MatMul", weights)
         table = self.activation(self.data @ whole, scale)
-        if self.form != "export":
+        if not self.has_quantizers:
             self.product(whole, table)
 
     def finish(self, classes):
@@ -184,7 +207,9 @@ class Network:
             self.add("MVAU", whole, domain=FINN, noActivation=1)
         else:
             self.add("MatMul", weights)
-        if self.form != "export":
+        if self.form == EIGHT_BITS:
+            self.quantizer(signed=True)
+        elif self.form != "export":
             self.add("Mul", self.scale * scale)
         self.add("Add", self.rng.normal(0, 1, classes))
         ends = (("x", (1, *self.shape)), (self.tensor, (1, classes)))
@@ -243,6 +268,17 @@ def resnet(form, depth=18, bits=4, size=224, width=64, scale=0.37, seed=0):
     network.pool(network.data.shape[1])
     network.flatten()
     return network.finish(1000)
+
+
+def odd_widths(form, widths=(24, 40, 72, 136), bits=3, size=72, seed=0):
+    """Pairs of convolutions whose widths fill no whole number of vectors."""
+    network = Network(form, (3, size, size), bits, 0.5, seed)
+    for width in widths:
+        for _ in range(2):
+            network.conv(width, 3, 1, 1)
+        network.pool(2)
+    network.flatten()
+    return network.finish(10)
 
 
 def small(form, seed=0):

@@ -1,4 +1,4 @@
-"""Other ways to compute MultiThreshold, on x of shape (outer, channels, inner) and sorted rows."""
+"""Other engines, and other ways to compute MultiThreshold, on x of shape (outer, channels, inner) and sorted rows."""
 
 import importlib.util
 
@@ -15,6 +15,19 @@ def one_thread_session(model, optimised):
     if not optimised:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+
+
+def openvino_runner(model, x):
+    """A function that runs a model on one thread, with float32 for whatever is not in 8 bits."""
+    import openvino
+
+    core = openvino.Core()
+    settings = {"INFERENCE_NUM_THREADS": 1, "PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
+    compiled = core.compile_model(
+        core.read_model(model.SerializeToString()), "CPU", settings | {"ENABLE_CPU_PINNING": False}
+    )
+    request = compiled.create_infer_request()
+    return lambda: request.infer([x], share_inputs=True, share_outputs=True)
 
 
 def standard_ops(x, y, table, axis, rank, opset, scale=1.0, bias=0.0):

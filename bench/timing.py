@@ -5,15 +5,15 @@ import time
 from pathlib import Path
 
 
-def race(*functions, seconds=0.3, rounds=3):
+def race(*functions, seconds=0.3, rounds=3, turn=0.003):
     """The best time of each function."""
     for function in functions:
         function()
     best, done, end = [float("inf")] * len(functions), 0, time.perf_counter() + seconds
     while done < rounds or time.perf_counter() < end:
         for k, function in enumerate(functions):
-            turn = time.perf_counter() + 0.003  # quick functions repeat, to warm the caches that rivals cooled
-            while (start := time.perf_counter()) < turn:
+            over = time.perf_counter() + turn  # quick functions repeat, to warm the caches that rivals cooled
+            while (start := time.perf_counter()) < over:
                 function()
                 best[k] = min(best[k], time.perf_counter() - start)
         done += 1

@@ -1,4 +1,4 @@
-"""Compile numba cfuncs once per machine and keep their object code on disk.
+"""Compile functions once per machine and keep their object code on disk.
 
 numba's own cache has no lock, misses edits to helpers and needs a writable folder. Here a file holds one
 function, is named by a hash of everything that went into it, appears atomically and carries a checksum.
@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import importlib
 import os
 import sys
 from collections.abc import Callable, Hashable
@@ -16,20 +17,31 @@ from typing import Any, TypeVar
 
 import llvmlite.binding as llvm
 import numba
+import numpy as np
 import platformdirs
 from numba.core.registry import cpu_target
 
 from mtop.kernels.base import MtopError, replacing
+from mtop.kernels.jit.progress import compiling
 from mtop.kernels.process import lock_delaying_fork
 
 T = TypeVar("T")
 
 TRIPLE, CPU, FEATURES = cpu_target.target_context.codegen().magic_tuple()
+if TRIPLE.startswith(("aarch64", "arm64")) and "NUMBA_CPU_FEATURES" not in os.environ:
+    # LLVM does not report this feature, and numpy does.
+    _found = importlib.import_module(f"numpy.{'core' if np.__version__ < '2' else '_core'}._multiarray_umath")
+    FEATURES += ",+dotprod" * _found.__cpu_features__["ASIMDDP"]
 # No exceptions and no allocation: a cfunc that raised would return 0, which reads as success.
 JIT_OPTIONS = {"error_model": "numpy", "_nrt": False, "boundscheck": False}
 
 _DIGEST_BYTES = 32
 _lock = lock_delaying_fork()
+
+
+def has(feature: str) -> bool:
+    """Whether kernels may use this feature of the processor, by LLVM's name for it."""
+    return f"+{feature}" in FEATURES.split(",")
 
 
 def immortal(thing: T) -> T:
@@ -41,14 +53,20 @@ def immortal(thing: T) -> T:
 @functools.cache
 def compile_function(factory: Callable[..., Callable[..., int]], *options: Hashable) -> int:
     """Return the address of `factory(*options)` as a C function from 64-bit integers to one."""
-    key = repr((_source_digest(factory.__module__), factory.__name__, options, numba.__version__))
+    return compile_module(factory, options, lambda name: _through_numba(factory(*options), name))
+
+
+def compile_module(origin: Callable[..., Any], options: Hashable, module: Callable[[str], Any]) -> int:
+    """The address of a function that only `origin` and `options` decide. `module(name)` gives its LLVM IR."""
+    key = repr((_source_digest(origin.__module__), origin.__module__, origin.__name__, options, numba.__version__))
     name = "mtop_" + hashlib.sha256(f"{key} {TRIPLE} {CPU} {FEATURES}".encode()).hexdigest()[:32]
     folder = os.environ.get("MTOP_CACHE_DIR") or platformdirs.user_cache_dir("mtop")
     path = Path(folder, f"{name}.o")
     with _lock:
         code = _read(path)
         if code is None:
-            code = _object_code(factory(*options), name)
+            with compiling():
+                code = _object_code(str(module(name)))
             _write(path, code)
         engine = immortal(llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine()))
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
@@ -69,12 +87,19 @@ def _target_machine() -> Any:
     return target.create_target_machine(CPU, FEATURES, opt=3, reloc=relocation, jit=True)
 
 
-def _object_code(function: Callable[..., int], name: str) -> bytes:
+def _through_numba(function: Callable[..., int], name: str) -> Any:
     signature = numba.int64(*[numba.int64] * function.__code__.co_argcount)
     compiled = numba.cfunc(signature, **JIT_OPTIONS)(function)
     module = llvm.parse_assembly(compiled.inspect_llvm())
     module.get_function(compiled.native_name).name = name
-    return bytes(_target_machine().emit_object(module))
+    return module
+
+
+def _object_code(text: str) -> bytes:
+    machine, module = _target_machine(), llvm.parse_assembly(text)
+    module.triple, module.data_layout = TRIPLE, str(machine.target_data)
+    module.verify()
+    return bytes(machine.emit_object(module))
 
 
 def _read(path: Path) -> bytes | None:

@@ -23,8 +23,10 @@ _THREAD_WORTHY_NS = 100_000  # a share of work that repays waking a Python threa
 
 
 class Kernel:
-    def __init__(self, factory: Callable[..., KernelBody], *options: Hashable) -> None:
-        self.address = compile_function(factory, *options)
+    def __init__(
+        self, source: Callable[..., Any], *options: Hashable, compiler: Callable[..., int] = compile_function
+    ) -> None:
+        self.address = compiler(source, *options)
         self.call: KernelBody = _C_KERNEL(self.address)
 
 
@@ -34,6 +36,8 @@ class Launch:
     Work is split at multiples of `grain` elements, each of which takes about `cost` nanoseconds. If there is
     a `prepare` kernel, it turns the raw table into the `table_bytes` that the main kernel reads.
     """
+
+    most_parts = 64  # to split one call into
 
     def __init__(
         self,
@@ -55,8 +59,7 @@ class Launch:
         """What the kernel reads, for a raw table that is C-ordered and of the planned shape and type."""
         if self.prepare is None:
             return raw
-        space = np.empty(self.table_bytes + TABLE_ALIGNMENT, np.uint8)
-        table = space[-address_of(space) % TABLE_ALIGNMENT :]
+        table = aligned_bytes(self.table_bytes)
         self.prepare.call(self.params, 0, address_of(raw), address_of(table), 0, 0, 0)
         return table
 
@@ -73,9 +76,14 @@ class Launch:
 
     def share(self, part: Callable[[tuple[int, int]], None], size: int, threads: int | None) -> None:
         """Call `part((begin, end))` over `size` elements, on as many threads as pay."""
-        parts = max(1, min(thread_count(threads), int(size * self.cost / _THREAD_WORTHY_NS)))
+        parts = max(1, min(thread_count(threads), self.most_parts, int(size * self.cost / _THREAD_WORTHY_NS)))
         step = -(-size // (parts * self.grain)) * self.grain
         together(part, [(at, min(at + step, size)) for at in range(0, size, step)])
+
+
+def aligned_bytes(size: int) -> Array:
+    space = np.empty(size + TABLE_ALIGNMENT, np.uint8)
+    return space[-address_of(space) % TABLE_ALIGNMENT :][:size]
 
 
 def address_of(array: Any) -> int:

@@ -82,11 +82,15 @@ def prefetch(_: Any, address: Any) -> Any:
     """Ask for a cache line. Any address is safe."""
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
-        read, keep, data = (ir.IntType(32)(flag) for flag in (0, 3, 1))
-        line = builder.inttoptr(args[0], cgutils.voidptr_t)
-        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, read, keep, data)
+        emit_prefetch(builder, args[0])
 
     return types.void(types.int64), emit
+
+
+def emit_prefetch(builder: Any, address: Any) -> None:
+    read, keep, data = (ir.IntType(32)(flag) for flag in (0, 3, 1))
+    line = builder.inttoptr(address, cgutils.voidptr_t)
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, read, keep, data)
 
 
 @intrinsic

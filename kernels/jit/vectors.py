@@ -8,11 +8,10 @@ import numpy.typing as npt
 from llvmlite import ir
 
 from mtop.kernels.base import DType
-from mtop.kernels.jit.cache import FEATURES
+from mtop.kernels.jit.cache import has
 from mtop.kernels.jit.pointers import I64, call_llvm
 
-_FLAGS = FEATURES.split(",")
-VECTOR_BYTES = 64 if "+avx512f" in _FLAGS else 32 if "+avx2" in _FLAGS else 16
+VECTOR_BYTES = 64 if has("avx512bw") else 32 if has("avx2") else 16
 
 # By (vector bytes, element bytes): the instructions that index one register, and two.
 _PERMUTES = {
@@ -73,7 +72,7 @@ class Lanes:
         pointer = self.builder.bitcast(pointer, kind.as_pointer())
         if mask is None:
             return self.builder.load(pointer, align=1)
-        name = f"llvm.masked.load.{_mangled(kind)}.p0"
+        name = f"llvm.masked.load.{mangled(kind)}.p0"
         return call_llvm(self.builder, name, kind, pointer, _I32(1), mask, kind(None))
 
     def store(self, pointer: Any, vector: Any, mask: Any = None) -> None:
@@ -81,7 +80,7 @@ class Lanes:
         if mask is None:
             self.builder.store(vector, pointer, align=1)
         else:
-            name = f"llvm.masked.store.{_mangled(vector.type)}.p0"
+            name = f"llvm.masked.store.{mangled(vector.type)}.p0"
             call_llvm(self.builder, name, ir.VoidType(), vector, pointer, _I32(1), mask)
 
     def entries(self, table: Any, offset: Any) -> Any:
@@ -131,5 +130,6 @@ class Lanes:
         return rows
 
 
-def _mangled(kind: Any) -> str:
+def mangled(kind: Any) -> str:
+    """A vector type, as it appears in the names of LLVM's functions."""
     return f"v{kind.count}{kind.element.intrinsic_name}"

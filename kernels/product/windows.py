@@ -1,18 +1,17 @@
-"""Sliding windows over NHWC images: gathering patches, and depthwise sums of 8-bit codes.
+"""Sliding windows over NHWC images, and the kernel that gathers their patches.
 
-These kernels take whole output pixels, and trust that their window fits the padded image.
+It takes whole output pixels, and trusts that its window fits the padded image.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types
-from numba.core import cgutils
 
 from mtop.kernels.base import Array
 from mtop.kernels.jit.launch import Kernel, KernelBody, Launch
 from mtop.kernels.jit.pointers import I64, helper, intrinsic, pointer
-from mtop.kernels.jit.vectors import VECTOR_BYTES, Lanes, lane_count
+from mtop.kernels.jit.vectors import VECTOR_BYTES, Lanes
 
 _FLOAT = np.dtype(np.float32)
 _GEOMETRY_WORDS = 13
@@ -106,52 +105,3 @@ def patches_launch(window: Window, height: int, width: int, channels: int, paddi
     return Launch(
         Kernel(_patches, *window.kernel), params, cost=0.03 * item, grain=window.kernel[0] * window.kernel[1] * channels
     )
-
-
-@intrinsic
-def _weigh(_: Any, addresses: Any, loops: Any, count: Any) -> Any:
-    """One vector of channels of one output pixel, or its first `count` lanes."""
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
-        lanes = Lanes(builder, _FLOAT)
-        x, table, y = cgutils.unpack_tuple(builder, args[0])
-        kh, kw, down, across, channels = cgutils.unpack_tuple(builder, args[1])
-        mask = None if count == types.none else lanes.first(args[2])
-        total = cgutils.alloca_once_value(builder, lanes.load(lanes.at(table, _FLOAT, I64(0)), _FLOAT, mask))
-        with cgutils.for_range(builder, kh) as i, cgutils.for_range(builder, kw) as j:
-            offset = builder.add(builder.mul(i.index, down), builder.mul(j.index, across))
-            tap = builder.add(builder.add(builder.mul(i.index, kw), j.index), I64(1))
-            codes = builder.uitofp(lanes.load(lanes.at(x, np.uint8, offset), np.uint8, mask), lanes.type(_FLOAT))
-            weights = lanes.load(lanes.at(table, _FLOAT, builder.mul(tap, channels)), _FLOAT, mask)
-            builder.store(builder.fadd(builder.load(total), builder.fmul(codes, weights)), total)
-        lanes.store(lanes.at(y, _FLOAT, I64(0)), builder.load(total), mask)
-
-    return types.void(addresses, types.UniTuple(types.int64, 5), count), emit
-
-
-def _depthwise(kh: int, kw: int) -> KernelBody:
-    lanes = lane_count(_FLOAT)
-
-    def kernel(params: int, table: int, x: int, y: int, inner: int, begin: int, end: int) -> int:
-        height, width, channels, rows, columns, _, _, sh, sw, dh, dw, _, _ = _geometry(params)
-        loops = kh, kw, dh * width * channels, dw * channels, channels
-        for line in range(begin // (columns * channels), end // (columns * channels)):
-            first = x + (line // rows * height + line % rows * sh) * width * channels
-            for c in range(0, channels, lanes):
-                for column in range(columns):
-                    to = y + 4 * ((line * columns + column) * channels + c)
-                    addresses = first + column * sw * channels + c, table + 4 * c, to
-                    if c + lanes <= channels:
-                        _weigh(addresses, loops, None)
-                    else:
-                        _weigh(addresses, loops, channels - c)
-        return 0
-
-    return kernel
-
-
-def depthwise_launch(window: Window, height: int, width: int, channels: int) -> Launch:
-    """Weigh unpadded uint8 images into float32. The table is (1 + kh * kw, C): a bias row, then the weights."""
-    params, taps = window.words(height, width, channels), window.kernel[0] * window.kernel[1]
-    grain = window.steps(1, width) * channels
-    return Launch(Kernel(_depthwise, *window.kernel), params, cost=0.03 * taps, grain=grain)

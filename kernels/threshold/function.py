@@ -22,6 +22,7 @@ from mtop.kernels.threshold.thresholds import (
 )
 
 _REPAYING_ELEMENTS = 6  # in each channel, for each level of the tree, before a raw table is worth preparing
+_FITTING_ELEMENTS = 1 << 22, 100  # in all, and for each threshold, before a raw table is worth fitting lines to
 _BUFFER_ELEMENTS = 1 << 16
 
 
@@ -48,6 +49,8 @@ def multithreshold(
         thread_count(threads)
     if not (type(out_scale) is type(out_bias) is float and type(axis) is int):
         axis, out_scale, out_bias = _plain_numbers(axis, out_scale, out_bias)
+    if prepared is None and x.size >= _FITTING_ELEMENTS[0] and x.size >= _FITTING_ELEMENTS[1] * table.size:
+        prepared = Thresholds(table)
     # The zeros go as text because 0.0 and -0.0 are one cache key.
     launch, source, result, inner, order = _plan(
         x.shape,
@@ -55,6 +58,7 @@ def multithreshold(
         None if x.flags.c_contiguous else x.strides,
         (table.shape, table.dtype),
         prepared is not None,
+        prepared is not None and prepared.lines(x.dtype) is not None,
         axis,
         out_scale or str(out_scale),
         out_bias or str(out_bias),
@@ -87,6 +91,7 @@ def _plan(
     strides: tuple[int, ...] | None,
     table: tuple[tuple[int, ...], DType],
     prepared: bool,
+    even: bool,
     axis: int,
     scale: float | str,
     bias: float | str,
@@ -114,7 +119,7 @@ def _plan(
         launch = direct_launch(table, source, float(scale), float(bias))
     else:
         outer = size // (channels * inner)
-        launch = SearchLaunch(table, source, result, outer, inner, float(scale), float(bias))
+        launch = SearchLaunch(table, source, result, outer, inner, float(scale), float(bias), even=even)
     return launch, source, result, inner, order
 
 

@@ -3,6 +3,7 @@
 A sorted row is stored as a tree: node 1 is the root and node k has children 2k and 2k + 1. After `depth`
 comparisons the node number, less 2^depth, is the count. Unused nodes hold a value that never counts. Integer
 types have no such value, so node 0 holds the number of real thresholds, which caps the count.
+An evenly spaced row has the words of its line in place of the nodes.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,9 +13,13 @@ from numba import types
 from numba.core import cgutils
 
 from mtop.kernels.base import DType
+from mtop.kernels.jit.code import Code
 from mtop.kernels.jit.pointers import I64, intrinsic
 from mtop.kernels.jit.vectors import Lanes
 from mtop.kernels.threshold import convert
+from mtop.kernels.threshold.lines import LINE_WORDS, emit_counts
+
+FRACTION_BITS = 15  # of a line's guess, which leaves room for 65,535 thresholds
 
 # Past this many candidates for one level, loading each lane's node is cheaper than selecting it.
 _MOST_PERMUTES = 16
@@ -31,6 +36,7 @@ class Variant(NamedTuple):
     depth: int
     source: DType
     result: DType
+    even: bool = False
 
 
 class _Emitter:
@@ -53,6 +59,8 @@ class _Emitter:
         """Count for several vectors in step, so that each one's latency hides behind the others."""
         lanes, build, depth = self.lanes, self.builder, self.variant.depth
         trees = [lanes.at(self.table, lanes.dtype, row) for row in cgutils.unpack_tuple(build, rows)]
+        if self.variant.even:
+            return [self._count_by_line(vector, tree) for vector, tree in zip(vectors, trees, strict=True)]
         one = lanes.constant(1, lanes.index_dtype)
         nodes = [one] * len(vectors)
         turns: list[list[Any]] = [[] for _ in vectors]
@@ -67,6 +75,11 @@ class _Emitter:
             return counts
         caps = [self._node(tree, 0) for tree in trees]
         return [build.select(lanes.at_least(n, cap), cap, n) for n, cap in zip(counts, caps, strict=True)]
+
+    def _count_by_line(self, vector: Any, tree: Any) -> Any:
+        code = Code(self.builder)
+        line = [code.term(self._node(tree, number)) for number in range(LINE_WORDS)]
+        return emit_counts(code, [code.term(vector)], line, code.term(self.table), FRACTION_BITS)[0].value
 
     def _node(self, tree: Any, number: int) -> Any:
         if self.variant.walk == "columns":

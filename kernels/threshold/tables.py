@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from mtop.kernels.base import DType
-from mtop.kernels.jit.launch import KernelBody
+from mtop.kernels.base import Array, DType
+from mtop.kernels.jit.launch import Kernel, KernelBody, address_of
 from mtop.kernels.jit.pointers import helper, pointer, reinterpret
 from mtop.kernels.threshold.convert import compare_dtype
 
@@ -105,6 +105,16 @@ def lay_out(stored: DType, target: DType) -> KernelBody:
         return 0
 
     return kernel
+
+
+def ascending_rows(table: Array, target: DType) -> Array | None:
+    """A raw table's rows in order, as the search compares them. None if some threshold can never count."""
+    channels, steps = table.shape
+    depth, places = steps.bit_length(), np.arange(1, steps + 1)
+    params, trees = np.array([channels, steps, depth, 1, 0, 0], np.int64), np.empty((channels + 1, 1 << depth), target)
+    Kernel(lay_out, table.dtype, target).call(address_of(params), 0, address_of(table), address_of(trees), 0, 0, 0)
+    nodes = ((1 << depth) + places) // (2 * (places & -places))
+    return trees[:-1].take(nodes, axis=1) if (trees[:-1, 0] == steps).all() else None
 
 
 def count_directly(stored: DType, source: DType, result: DType) -> KernelBody:

@@ -7,16 +7,20 @@ import numpy as np
 import numpy.typing as npt
 
 from mtop.kernels.base import Array, DType, MtopError
-from mtop.kernels.jit.launch import Kernel, Launch
+from mtop.kernels.jit.launch import Kernel, Launch, aligned_bytes
 from mtop.kernels.jit.vectors import VECTOR_BYTES, lane_count
 from mtop.kernels.threshold.convert import compare_dtype
-from mtop.kernels.threshold.search import Variant
-from mtop.kernels.threshold.tables import count_directly, lay_out
+from mtop.kernels.threshold.lines import LINE_WORDS, Lines, fit_lines
+from mtop.kernels.threshold.search import FRACTION_BITS, Variant
+from mtop.kernels.threshold.tables import ascending_rows, count_directly, lay_out
 from mtop.kernels.threshold.walks import WALKS
 
 _DEEPEST_COLUMNS = 4  # the column walk's cost doubles with each level
 _LONGEST_COLUMN_PLANE = 4  # and its table grows with the plane
 _MOST_LAYOUTS = 16
+_LINE_DEPTH = LINE_WORDS.bit_length()
+_DEEPEST_FAST_TREE = 10  # past it, any line beats the tree
+_MOST_DOUBTFUL = 0.02  # the share of elements that may need a threshold, for a line to beat a shallower tree
 _STORED_DTYPES = frozenset(map(np.dtype, ("f4", "f8", "i4", "i8", "u8")))
 
 
@@ -51,6 +55,7 @@ class Thresholds:
         self.table = as_table(table).copy()
         self.table.flags.writeable = False
         self._layouts: dict[object, Array] = {}
+        self._lines: dict[DType, Lines | None] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Thresholds, (self.table,)
@@ -58,14 +63,33 @@ class Thresholds:
     def __repr__(self) -> str:
         return f"Thresholds(channels={self.table.shape[0]}, steps={self.table.shape[1]})"
 
+    def lines(self, source: DType) -> Lines | None:
+        """The rows as lines, if those count this input faster than a search."""
+        if source not in self._lines:
+            self._lines[source] = _paying_lines(self.table, compare_dtype(source))
+        return self._lines[source]
+
     def laid_out(self, launch: "SearchLaunch") -> Array:
         """The table as this launch reads it."""
         table = self._layouts.get(launch.layout)
         if table is None:
             if len(self._layouts) >= _MOST_LAYOUTS:
                 self._layouts.clear()
-            table = self._layouts[launch.layout] = launch.table_from(self.table)
+            lines = self.lines(launch.source) if launch.even else None
+            table = self._layouts[launch.layout] = launch.line_table(lines) if lines else launch.table_from(self.table)
         return table
+
+
+def _paying_lines(table: Array, target: DType) -> Lines | None:
+    depth = table.shape[1].bit_length()
+    rows = ascending_rows(table, target) if depth > _DEEPEST_COLUMNS and target.itemsize == 4 else None
+    lines = None if rows is None else fit_lines(rows, FRACTION_BITS)
+    if rows is None or lines is None or depth > _DEEPEST_FAST_TREE:
+        return lines
+    doubtful = lines.doubtful
+    if target.kind == "f" and (rows == np.rint(rows)).all():  # so are the inputs, likely, and some meet a threshold
+        doubtful += (rows.shape[1] / (rows[:, -1].astype(float) - rows[:, 0] + 1)).mean()
+    return lines if doubtful < _MOST_DOUBTFUL else None
 
 
 def choose_walk(channels: int, depth: int, outer: int | None, inner: int | None, lanes: int) -> str:
@@ -80,7 +104,10 @@ def choose_walk(channels: int, depth: int, outer: int | None, inner: int | None,
 
 
 class SearchLaunch(Launch):
-    """A tree search for tables like `table`, over tensors of shape (outer, channels, inner)."""
+    """A tree search for tables like `table`, over tensors of shape (outer, channels, inner).
+
+    With `even` it counts by lines instead, and needs the table that `Thresholds.laid_out` gives.
+    """
 
     def __init__(
         self,
@@ -92,10 +119,11 @@ class SearchLaunch(Launch):
         scale: float,
         bias: float,
         walk: str | None = None,
+        even: bool = False,
     ) -> None:
         (channels, steps), stored = table
         target = compare_dtype(source)
-        depth, lanes = steps.bit_length(), lane_count(target)
+        depth, lanes = _LINE_DEPTH if even else steps.bit_length(), lane_count(target)
         walk = walk or choose_walk(channels, depth, outer, inner, lanes)
         inner = inner or 1
         period, width, pitch, grain = channels * inner, 0, 0, 64
@@ -106,16 +134,27 @@ class SearchLaunch(Launch):
         elif walk == "tiles":
             grain = width * lanes
         self.fixes_inner = width > 0  # the plane walks take any length at run time
-        self.layout = (target.char, inner if pitch else 0, pitch)
+        self.source, self.even = source, even
+        self.layout = (target.char, inner if pitch else 0, pitch, even)
         super().__init__(
-            Kernel(WALKS[walk], Variant(walk, depth, source, result)),
+            Kernel(WALKS[walk], Variant(walk, depth, source, result, even)),
             [channels, steps, depth, inner, width, pitch, *_in_dtype(result, scale, bias)],
             cost=max(1.0, depth**2 / 10) / lanes,
             grain=grain,
-            prepare=Kernel(lay_out, stored, target),
+            prepare=None if even else Kernel(lay_out, stored, target),
             # A permute loads a whole vector, even from the last and smallest tree.
             table_bytes=((pitch + channels + 1) << depth) * target.itemsize + VECTOR_BYTES,
         )
+
+    def line_table(self, lines: Lines) -> Array:
+        """Lines as [columns, trees, rows]."""
+        (_, inner, pitch, _), channels = self.layout, len(lines.rows)
+        nodes = np.pad(lines.words, ((0, (1 << _LINE_DEPTH) - LINE_WORDS), (0, 0)))
+        nodes[LINE_WORDS - 1] += (pitch + channels) << _LINE_DEPTH
+        parts = nodes[:, np.arange(pitch) // max(inner, 1) % channels], nodes.T, lines.rows.view(np.int32)
+        table = aligned_bytes(sum(part.nbytes for part in parts))
+        np.concatenate([part.ravel() for part in parts], out=table.view(np.int32))
+        return table
 
 
 def direct_launch(table: tuple[tuple[int, ...], DType], source: DType, scale: float, bias: float) -> Launch:

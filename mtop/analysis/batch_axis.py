@@ -7,13 +7,13 @@ import onnx_ir as ir
 
 from mtop.graph.part import Part
 from mtop.graph.values import attribute, dims, operand, rank, reads
+from mtop.ops.fused import LAYER
 from mtop.ops.kinds import Elementwise, Join, Kind, Move, Pool, Product, Rowwise, kind_of
 from mtop.ops.kinds.broadcast import varying_axes
 from mtop.ops.kinds.products import CONVOLUTIONS, summed_axes
 from mtop.ops.multithreshold import ThresholdNode
 from mtop.ops.quantizers import NATIVE as QUANTIZER
 
-PER_SAMPLE = "mtop.per_sample"  # a key in `node.meta`, for a node of no kind that keeps its first axis apart
 GONE = 0  # in place of an axis that was summed away
 # Axes count from the end, as broadcasting aligns them. None is for where no rule applies.
 Places = dict[ir.Value, int | None]
@@ -30,7 +30,7 @@ def keeps_samples_apart(part: Part) -> bool:
     tensors = [*part.inputs, *part.outputs, *(value for node in part.nodes for value in node.outputs)]
     if any(_sample_size(value) is None or value in constants for value in tensors):
         return False
-    return all(node.meta.get(PER_SAMPLE) or _keeps_apart(node, kind_of(node)) for node in part.nodes)
+    return all(LAYER.defines(node) or _keeps_apart(node, kind_of(node)) for node in part.nodes)
 
 
 def _sample_size(value: ir.Value) -> int | None:

@@ -90,6 +90,7 @@ PLAN = np.dtype(
         "table_bytes",
         "grain",
         "share",
+        "most_parts",
     )
 )
 

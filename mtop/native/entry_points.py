@@ -15,7 +15,6 @@ from mtop.native.abi import ANY, FORM, INTERRUPTED, JOB, MAX_RANK, NODE, OP, ORT
 
 _op, _form, _node, _plan, _job, _request = map(record_at, (OP, FORM, NODE, PLAN, JOB, REQUEST))
 _word_space, _form_space, _job_space, _request_space = map(stack, (8, FORM.itemsize, JOB.itemsize, REQUEST.itemsize))
-_MOST_TASKS = 64
 _INTERRUPTED = int.from_bytes(INTERRUPTED.encode(), "little")
 
 
@@ -96,12 +95,13 @@ def _read_input(api: int, context: int, index: int, address: int) -> Any:
 
 
 @helper
-def _matches(found: Any, wanted: Any) -> bool:
+def _matches(found: Any, wanted: Any, x: Any) -> bool:
+    """A length that the plan leaves open must be x's."""
     if found.dtype != wanted.dtype or found.rank != wanted.rank:
         return False
     same = True
     for k in range(wanted.rank):
-        same &= wanted.dims[k] in (ANY, found.dims[k])
+        same &= found.dims[k] == (x.dims[k] if wanted.dims[k] == ANY else wanted.dims[k])
     return same
 
 
@@ -109,8 +109,10 @@ def _matches(found: Any, wanted: Any) -> bool:
 def _find_plan(node: Any, x: int, second: int) -> Any:
     address = node.plans
     while address:
-        plan = _plan(address)
-        if _matches(_form(x), _form(plan.x)) and (node.inputs == 1 or _matches(_form(second), _form(plan.second))):
+        plan, first = _plan(address), _form(x)
+        if _matches(first, _form(plan.x), first) and (
+            node.inputs == 1 or _matches(_form(second), _form(plan.second), first)
+        ):
             break
         address = plan.next
     return address
@@ -137,7 +139,7 @@ def _run(node: Any, plan: Any, context: int, address: int, second: int) -> Any:
             return _fail(node.api, node.failed)
         job.table = scratch + -scratch % TABLE_ALIGNMENT
         call(plan.prepare, (plan.params, 0, second, job.table, 0, 0, 0))
-    tasks = min(job.size // plan.share, _MOST_TASKS)
+    tasks = min(job.size // plan.share, plan.most_parts)
     if tasks < 2:
         job.share = job.size
         call(node.task, (address, 0))

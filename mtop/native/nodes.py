@@ -73,14 +73,14 @@ class _Node:
                     raise MtopError(f"a tensor has more than {MAX_RANK} dimensions")
                 found = Tensor(dtype_for(int(form["dtype"])), tuple(form["dims"][: form["rank"]].tolist()))
                 inputs.append(known if known[:2] == found[:2] else found)
-            self._add_plan(inputs)
+            self._add_plan([*inputs, *self._inputs[len(forms) :]])
 
     def _add_plan(self, inputs: Sequence[Tensor]) -> None:
         plan = self._planner(inputs) if all(len(tensor.shape) <= MAX_RANK for tensor in inputs) else None
         if plan is None:
             return
-        launch, dtype = plan.launch, inputs[0].dtype
-        forms = [_form(dtype, plan.accepts), _form(*inputs[-1][:2]), _form(dtype, plan.gives)]
+        launch, dtype, second = plan.launch, inputs[0].dtype, inputs[:2][-1]
+        forms = [_form(dtype, plan.accepts), _form(second.dtype, plan.second or second.shape), _form(dtype, plan.gives)]
         entry = record(
             PLAN,
             **{name: form.ctypes.data for name, form in zip(("x", "second", "y"), forms, strict=True)},
@@ -92,6 +92,7 @@ class _Node:
             table_bytes=launch.table_bytes,
             grain=max(1, launch.grain),
             share=max(1, launch.grain, int(_TASK_WORTHY_NS / launch.cost)),
+            most_parts=launch.most_parts,
         )
         self._kept += [plan, forms, entry]
         # Other threads walk the list meanwhile, so the entry is complete before it is linked.

@@ -88,6 +88,8 @@ class Plan(NamedTuple):
 
     `gives` is the output shape, where None copies x's length. `inner` is the product of the lengths after
     `axis`. `table` stands in for the second input; without it the kernel gets that input, prepared afresh.
+    That input must keep the shape that was planned for, or else `second`, where None is x's length. Any further
+    inputs must be constants.
     """
 
     launch: Launch
@@ -95,6 +97,7 @@ class Plan(NamedTuple):
     gives: Dims
     axis: int = 0
     table: Array | None = None
+    second: Dims | None = None
 
 
 @dataclass(frozen=True)

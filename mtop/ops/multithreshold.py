@@ -67,7 +67,10 @@ def _planner(attributes: Attributes, result: DType) -> Callable[[Sequence[Tensor
         table_shape: Any = table.shape
         outer, inner = (_product(part) for part in (x.shape[: axis.number], x.shape[axis.number + 1 :]))
         scale, bias = attributes["out_scale"], attributes["out_bias"]
-        launch = SearchLaunch((table_shape, table.dtype), x.dtype, result, outer, inner, scale, bias)
+        if table.data is not None and not prepared:
+            prepared.append(Thresholds(table.data))
+        even = bool(prepared and prepared[0].lines(x.dtype))
+        launch = SearchLaunch((table_shape, table.dtype), x.dtype, result, outer, inner, scale, bias, even=even)
         accepts: list[int | None] = [None] * len(x.shape)
         if table_shape[0] > 1:
             doubts = [a.number % len(x.shape) for a in rule.candidates(len(x.shape))]
@@ -75,8 +78,6 @@ def _planner(attributes: Attributes, result: DType) -> Callable[[Sequence[Tensor
             for fixed in (*doubts, *after):
                 accepts[fixed] = x.shape[fixed]
             accepts[axis.number] = table_shape[0]
-        if table.data is not None and not prepared:
-            prepared.append(Thresholds(table.data))
         laid_out = prepared[0].laid_out(launch) if prepared else None
         return Plan(launch, tuple(accepts), (None,) * len(x.shape), axis.number, laid_out)
 

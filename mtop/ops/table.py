@@ -5,7 +5,7 @@ import onnx_ir as ir
 from mtop.graph import shapes
 from mtop.graph.edit import Editor
 from mtop.kernels.base import MtopError
-from mtop.ops import multithreshold, quantizers, simple, windows
+from mtop.ops import fused, multithreshold, quantizers, simple, windows
 from mtop.ops.definition import ANY_NUMBER, MICROSOFT_DOMAIN, NATIVE_DOMAIN, Op
 from mtop.ops.finn.layers import LAYERS, why_unsupported
 
@@ -25,7 +25,7 @@ OPS = (
     simple.DEBUG_MARKER,
     *LAYERS,
 )
-NATIVES = (multithreshold.NATIVE, quantizers.NATIVE, windows.PATCHES, windows.DEPTHWISE)
+NATIVES = (multithreshold.NATIVE, quantizers.NATIVE, windows.PATCHES, fused.LAYER)
 
 _BY_NAME = {(domain, name): op for op in OPS for domain in op.domains for name in op.names}
 _ONNXRUNTIME_DOMAINS = (MICROSOFT_DOMAIN, NATIVE_DOMAIN)  # left for onnxruntime to judge

@@ -9,13 +9,13 @@ import onnx_ir as ir
 from mtop.graph.edit import Editor
 from mtop.graph.values import Dims, dims, dtype_of, inverse, operand, rank, show_shape
 from mtop.kernels.base import DType, MtopError
-from mtop.kernels.product.windows import Window, depthwise_launch, patches_launch
+from mtop.kernels.product.windows import Window, patches_launch
 from mtop.ops.definition import Attributes, Maybe, Native, Op, Plan, Tensor
 from mtop.ops.quantizers import add_shift_right
 
 TO_NCHW, TO_NHWC = [0, 3, 1, 2], [0, 2, 3, 1]
 _CHANNELS_LAST = ("qonnx.custom_op.channels_last",)
-_WINDOW = {"kernel": tuple, "strides": tuple, "dilations": tuple, "pads": tuple}
+WINDOW = {"kernel": tuple, "strides": tuple, "dilations": tuple, "pads": tuple}
 _LONGEST = 1 << 20  # far past any real window, and short enough that offsets cannot overflow
 
 
@@ -23,7 +23,7 @@ def window_of(attributes: Attributes) -> Window:
     return Window(*(attributes[name] for name in Window._fields))
 
 
-def _places(window: Window, shape: Dims | None) -> Dims:
+def window_places(window: Window, shape: Dims | None) -> Dims:
     """Check a window against an NHWC shape, and give the output's first three lengths."""
     for name, numbers, count, least in zip(Window._fields, window, (2, 2, 2, 4), (1, 1, 1, 0), strict=True):
         if len(numbers) != count or not least <= min(numbers) <= max(numbers) <= _LONGEST:
@@ -37,19 +37,11 @@ def _places(window: Window, shape: Dims | None) -> Dims:
     return shape[0], *steps
 
 
-def _output_shape(window: Window, x: ir.Value, copies: int) -> list[Any]:
-    places, channels = _places(window, dims(x)), (dims(x) or (None,))[-1]
-    return [None if x.shape is None else x.shape[0], *places[1:], channels and channels * copies]
-
-
 def add_patches(editor: Editor, x: ir.Value, window: Window, pad_value: int = 0) -> ir.Value:
     """Im2Col on NHWC. With a 1x1 window it only pads."""
-    shape = _output_shape(window, x, int(np.prod(window.kernel)))
+    places, channels = window_places(window, dims(x)), (dims(x) or (None,))[-1]
+    shape = [None if x.shape is None else x.shape[0], *places[1:], channels and channels * int(np.prod(window.kernel))]
     return PATCHES.add(editor, [x], dtype_of(x), shape, pad_value=pad_value, **window._asdict())
-
-
-def add_depthwise(editor: Editor, codes: ir.Value, window: Window, table: Any) -> ir.Value:
-    return DEPTHWISE.add(editor, [codes, table], np.float32, _output_shape(window, codes, 1), **window._asdict())
 
 
 def _patches_planner(attributes: Attributes, result: DType) -> Callable[[Sequence[Tensor]], Plan | None]:
@@ -57,7 +49,7 @@ def _patches_planner(attributes: Attributes, result: DType) -> Callable[[Sequenc
 
     def plan(inputs: Sequence[Tensor]) -> Plan | None:
         x, padding = inputs[0], np.array(attributes["pad_value"]).astype(result)
-        places = _places(window, x.shape)
+        places = window_places(window, x.shape)
         if x.dtype != result or (result.kind != "f" and padding != attributes["pad_value"]):
             raise MtopError(f"cannot make {result} patches of {x.dtype}, padded with {attributes['pad_value']}")
         image: Any = x.shape[1:]
@@ -65,23 +57,6 @@ def _patches_planner(attributes: Attributes, result: DType) -> Callable[[Sequenc
             return None
         launch = patches_launch(window, image[0], image[1], image[2], padding)
         return Plan(launch, (None, *image), (None, *places[1:], launch.grain))
-
-    return plan
-
-
-def _depthwise_planner(attributes: Attributes, result: DType) -> Callable[[Sequence[Tensor]], Plan | None]:
-    window = window_of(attributes)
-
-    def plan(inputs: Sequence[Tensor]) -> Plan | None:
-        x, table = inputs
-        places = _places(window, x.shape)
-        image: Any = x.shape[1:]
-        if None in image or None in table.shape:
-            return None
-        expected: Any = (np.uint8, np.float32, (1 + window.kernel[0] * window.kernel[1], image[2]))
-        if (x.dtype, table.dtype, table.shape) != expected or any(window.pads):
-            raise MtopError("a depthwise sum takes unpadded uint8 images, and a float32 row per tap and for the bias")
-        return Plan(depthwise_launch(window, *image), (None, *image), (None, *places[1:], image[2]), 0, table.data)
 
     return plan
 
@@ -96,7 +71,7 @@ def add_window_sum(editor: Editor, x: ir.Value, window: Window, weights: ir.Valu
     shape = dims(x)
     if shape is None or len(shape) != 4 or not shape[1]:
         raise MtopError(f"the input must be an image with a known number of channels, not {show_shape(shape)}")
-    _places(window, tuple(shape[k] for k in TO_NHWC))
+    window_places(window, tuple(shape[k] for k in TO_NHWC))
     weights = weights or editor.constant(np.ones((shape[1], 1, *window.kernel)), np.float32)
     geometry = {"strides": window.strides, "dilations": window.dilations, "pads": window.pads}
     return editor.conv(editor.cast(x, np.float32), weights, group=shape[1], **geometry)
@@ -168,7 +143,6 @@ PATCHES = Native(
     "Im2Col",
     _patches_planner,
     inputs=1,
-    attributes={**_WINDOW, "pad_value": 0},
+    attributes={**WINDOW, "pad_value": 0},
     results=("float32", "float64", "float16", "uint8", "int8", "int16", "int32", "int64"),
 )
-DEPTHWISE = Native("DepthwiseSum", _depthwise_planner, inputs=2, attributes=_WINDOW, results=("float32",))

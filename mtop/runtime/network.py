@@ -13,10 +13,14 @@ from mtop.kernels.base import MtopError, about
 from mtop.kernels.process import cached, lock_renewed_by_fork
 from mtop.ops.definition import MICROSOFT_DOMAIN
 from mtop.ops.kinds.products import CONVOLUTIONS, MATRIX_PRODUCTS
-from mtop.runtime.integer import with_integer_products
+from mtop.runtime.fusion.sweep import fused
 from mtop.runtime.lowering import lower
 
 _SUMS = (*MATRIX_PRODUCTS, *CONVOLUTIONS, "Einsum", "ReduceSum", "ReduceMean", "LSTM", "GRU", "RNN")
+
+
+def is_sum(node: ir.Node) -> bool:
+    return standard_op(node) in _SUMS or node.domain == MICROSOFT_DOMAIN
 
 
 class Network:
@@ -45,14 +49,13 @@ class Network:
     @cached
     def inexact_sums(self) -> set[str]:
         """The results that depend on the order of summation: on packing, batch size or thread count."""
-        nodes = self.model.graph.all_nodes()
-        sums = (node.outputs[0] for node in nodes if standard_op(node) in _SUMS or node.domain == MICROSOFT_DOMAIN)
+        sums = (node.outputs[0] for node in self.model.graph.all_nodes() if is_sum(node))
         return {name_of(value) for value in sums if not self.facts[value].exact}
 
     @cached
     def accelerated(self) -> ir.Model:
-        """The same tensors under the same names, with 8-bit products wherever those are exact."""
-        return with_integer_products(self.model, self.facts, batches=not self.inexact_sums)
+        """The same tensors under the same names, with one kernel for each layer that is exact."""
+        return fused(self.model, self.facts)
 
     def part(self, inputs: Sequence[str], outputs: Sequence[str], accelerate: bool = False) -> Part:
         model = self.accelerated if accelerate else self.model

@@ -7,17 +7,19 @@ one sample at a time, on one thread, with unpacked weights.
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import onnx
 
 from mtop.analysis.batch_axis import keeps_samples_apart
 from mtop.graph.values import name_of
 from mtop.kernels.base import Array, MtopError, about
 from mtop.kernels.process import cached
 from mtop.ops.definition import NATIVE_DOMAIN
+from mtop.ops.fused import LAYER, THREADS
 from mtop.ops.kinds import only_reshapes
 from mtop.ops.kinds.products import CONVOLUTIONS
 from mtop.runtime import batching
 from mtop.runtime.engine import Engine
-from mtop.runtime.network import Network
+from mtop.runtime.network import Network, is_sum
 from mtop.runtime.sizes import least_bytes, refuse_huge_tensors
 
 # Limits on a chunk of samples: a real batch's largest tensor, a Loop's work, and the inputs and outputs of either.
@@ -44,7 +46,7 @@ class Program:
         with network.lock, about(network.name):
             self.part = network.part(inputs, outputs, accelerate)
             refuse_huge_tensors(self.part)
-            self._inexact = [n for n in self.part.nodes if name_of(n.outputs[0]) in network.inexact_sums]
+            self._inexact = [n for n in self.part.nodes if is_sum(n) and name_of(n.outputs[0]) in network.inexact_sums]
         branches = any(node.op_type in ("If", "Loop", "Scan") for node in self.part.nodes)
         self._loops = branches and any(node.op_type == "Loop" for node in self.part.model.graph.all_nodes())
         self._threads = 1 if self._inexact or (branches and network.inexact_sums) else threads
@@ -77,6 +79,9 @@ class Program:
             tables = {v for node in self.part.nodes if node.domain == NATIVE_DOMAIN for v in node.inputs[1:]}
             weights = {value: data for value, data in weights.items() if value not in tables}
         proto = self.part.proto(unpacked, hollow=weights)
+        for node, stated in zip(self.part.nodes, proto.graph.node, strict=False):
+            if self.accelerate and LAYER.defines(node):
+                stated.attribute.append(onnx.helper.make_attribute(THREADS, threads))
         if mode == "wide":
             batching.widen(self.part, proto)
         elif mode == "loop":
@@ -98,7 +103,7 @@ class Program:
 
     @cached
     def _as_written(self) -> "Program":
-        """For what 8-bit codes cannot carry, which is NaN, and for errors in terms of the user's own nodes."""
+        """For what codes cannot carry, which is NaN, and for errors in terms of the user's own nodes."""
         return Program(self.network, self.inputs, self.outputs)
 
     def load(self) -> None:

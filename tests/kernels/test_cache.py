@@ -1,5 +1,7 @@
 """The cache of compiled kernels, each test in new processes with a folder of its own."""
 
+import os
+import pty
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -40,6 +42,21 @@ def test_a_damaged_file_is_rebuilt(tmp_path):
 def test_an_unwritable_folder_is_no_error(tmp_path):
     (tmp_path / "file").touch()
     assert python(CALL, "float32", MTOP_CACHE_DIR=str(tmp_path / "file" / "cache")).stderr == ""
+
+
+def test_a_terminal_shows_compiling_and_only_that(tmp_path):
+    ours, theirs = pty.openpty()
+    terminal = f"os.open({os.ttyname(theirs)!r}, os.O_WRONLY | os.O_NOCTTY)"
+    code = f"\n    import os; os.dup2({terminal}, 2){CALL}    os.write(2, b'|')"
+    for _ in range(2):
+        python(code, "float32", MTOP_CACHE_DIR=str(tmp_path))
+    shown = b""
+    while shown.count(b"|") < 2:
+        shown += os.read(ours, 4096)
+    os.close(ours)
+    os.close(theirs)
+    assert b"compiling kernel 2" in shown
+    assert shown.endswith(b"\r\x1b[K||")
 
 
 def test_an_edit_to_a_helper_is_noticed(tmp_path):

@@ -1,33 +1,17 @@
 """Every walk, at sizes around the vector widths, between pages that fault when touched."""
 
-import ctypes
 import itertools
-import mmap
-import platform
 
-import llvmlite.binding
 import numpy as np
 import pytest
 
-from bench.variants import LAYOUTS, PROCESSORS, STEPS, environment
+from bench.variants import LAYOUTS, STEPS
 from mtop import Thresholds, multithreshold
-from mtop.kernels.product.windows import Window, depthwise_launch, patches_launch
+from mtop.kernels.product.windows import Window, patches_launch
 from mtop.kernels.threshold.thresholds import SearchLaunch
 from mtop.kernels.threshold.walks import WALKS
-from tests.helpers import assert_same, assert_same_bits, definition, hard_numbers, python
-
-
-def guarded(array, at_end):
-    """A copy that starts or ends right at a page with no access."""
-    page = mmap.PAGESIZE
-    room = -(-max(array.nbytes, 1) // page) * page
-    memory = mmap.mmap(-1, room + 2 * page)
-    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-    for guard in (start, start + page + room):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard), ctypes.c_size_t(page), 0) == 0
-    copy = np.frombuffer(memory, array.dtype, array.size, page + at_end * (room - array.nbytes)).reshape(array.shape)
-    copy[...] = array
-    return copy
+from tests.helpers import assert_same, assert_same_bits, definition, hard_numbers
+from tests.kernels.guards import guarded
 
 
 def check_walk(walk, steps, dtype, shapes):
@@ -88,27 +72,7 @@ def test_windows(channels, at_end):
     rng = np.random.default_rng(channels)
     x = guarded(rng.integers(0, 256, (2, 5, 6, channels), np.uint8), at_end)
     padded = np.pad(x, ((0, 0), (1, 0), (2, 1), (0, 0)), constant_values=7)
-    views = [np.lib.stride_tricks.sliding_window_view(image, (2, 3), (1, 2))[:, :, ::2] for image in (padded, x)]
-    wanted = views[0].transpose(0, 1, 2, 4, 5, 3)
+    wanted = np.lib.stride_tricks.sliding_window_view(padded, (2, 3), (1, 2))[:, :, ::2].transpose(0, 1, 2, 4, 5, 3)
     y = guarded(np.zeros_like(wanted, order="C"), at_end)
     patches_launch(Window((2, 3), (1, 2), pads=(1, 2, 0, 1)), 5, 6, channels, np.array(7, np.uint8)).run(x, x, y, 1, 1)
     assert_same(y, wanted)
-    table = guarded(rng.integers(-9, 9, (7, channels)).astype(np.float32), at_end)
-    wanted = table[0] + np.einsum("nhwcij,ijc->nhwc", views[1], table[1:].reshape(2, 3, -1))
-    y = guarded(np.zeros_like(wanted, order="C"), at_end)
-    depthwise_launch(Window((2, 3), (1, 2)), 5, 6, channels).run(table, x, y, 1, 1)
-    assert_same(y, wanted)
-
-
-@pytest.mark.parametrize("processor", PROCESSORS)
-def test_on_other_processors(processor):
-    needs = PROCESSORS[processor][2]
-    if needs and (platform.machine() != "x86_64" or not llvmlite.binding.get_host_cpu_features()[needs]):
-        pytest.skip(f"this machine cannot run {processor}")
-    chosen = "(walks and not other_processors and not benchmarked) or test_float16_rounds or test_quant_matches"
-    code = f"""
-        import pytest, mtop.kernels.jit.vectors as vectors
-        assert vectors.VECTOR_BYTES == { {"avx512": 64, "avx2": 32, "portable": 16}[processor] }
-        raise SystemExit(pytest.main(["-q", "-x", "-p", "no:cacheprovider", "-k", "{chosen}"]))
-    """
-    python(code, **environment(processor))

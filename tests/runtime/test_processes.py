@@ -187,9 +187,9 @@ def test_mutated_models_never_crash():
 @pytest.mark.parametrize(
     ("where", "work"),
     [
-        ("mtop.runtime.batching.keeps_samples_apart", "session.run(None, feeds)"),
+        ("mtop.runtime.program.keeps_samples_apart", "session.run(None, feeds)"),
         ("mtop.runtime.program.Engine", "session.run(None, feeds)"),
-        ("mtop.runtime.network.with_integer_products", "mtop.Session(model).run(None, feeds)"),
+        ("mtop.runtime.network.fused", "mtop.Session(model).run(None, feeds)"),
         ("mtop.runtime.execute._Runner", "list(mtop.execute_onnx(model, feeds).values())"),
         ("mtop.native.register._library_with_ops", "mtop.Session(model).run(None, feeds)"),
         ("mtop.native.nodes._Node.plan_for", "session.run(None, {'x': run(unplanned, x=x)[0]})"),
