@@ -6,10 +6,12 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from mtop.graph.part import Part
-from mtop.graph.values import attribute, dims, operand, rank, reads
+from mtop.graph.values import dims, operand, rank, reads, reads_only_shape
 from mtop.ops.fused import LAYER
 from mtop.ops.kinds import Elementwise, Join, Kind, Move, Pool, Product, Rowwise, kind_of
 from mtop.ops.kinds.broadcast import varying_axes
+from mtop.ops.kinds.elementwise import broadcasts_without_kind
+from mtop.ops.kinds.moves import gathered_axis
 from mtop.ops.kinds.products import CONVOLUTIONS, summed_axes
 from mtop.ops.multithreshold import ThresholdNode
 from mtop.ops.quantizers import NATIVE as QUANTIZER
@@ -102,7 +104,7 @@ def _moved(node: ir.Node, index: int, axis: int | None) -> int | None:
     if (summed := summed_axes(node)) is not None:
         return _through_matrices(node, index, axis, summed)
     before, after = dims(operand(node, index)), dims(node.outputs[0])
-    if not before or after is None or node.op_type in ("Shape", "Einsum"):
+    if not before or after is None or reads_only_shape(node) or node.op_type == "Einsum":
         return None
     if isinstance(kind, Move) and kind.perm is not None:
         return kind.perm.index(axis + len(before)) - len(before)
@@ -111,7 +113,7 @@ def _moved(node: ir.Node, index: int, axis: int | None) -> int | None:
     if isinstance(kind, Pool | Rowwise) and _reduces(kind):
         reduced = [k - len(before) for k in kind.axes]
         return GONE if axis in reduced else axis + (len(after) < len(before)) * sum(k > axis for k in reduced)
-    if node.op_type == "Gather" and not attribute(node, "axis"):
+    if gathered_axis(node) == 0:
         return GONE if (index, axis) == (0, -len(before)) else axis + index * (len(before) - len(after))
     if index == 0 and axis == -len(before):
         return -len(after) if before[:1] == after[:1] else None
@@ -120,7 +122,7 @@ def _moved(node: ir.Node, index: int, axis: int | None) -> int | None:
 
 def _broadcasts(node: ir.Node) -> bool:
     """For those that have no kind."""
-    return QUANTIZER.defines(node) or node.op_type in ("Mod", "Min", "Max", "Sum", "Mean")
+    return QUANTIZER.defines(node) or broadcasts_without_kind(node)
 
 
 def _reduces(kind: Pool | Rowwise) -> bool:

@@ -18,6 +18,7 @@ from mtop.ops.kinds import Elementwise, Join, Kind, MatrixProduct, Move, Pool, P
 from mtop.ops.kinds.steps import LOOKUP
 
 _APPROXIMATION = 2.0**-18  # how far onnxruntime's Sigmoid, Erf and the like may be off
+_LONGEST_JOIN = 1 << 20  # that is described element by element
 
 
 class Facts:
@@ -219,11 +220,16 @@ def _move(facts: Facts, move: Move, y: ir.Value) -> Scaled | None:
     return Scaled.of(scale, bias, low, high, error, whole=x.whole, nan=x.nan)
 
 
+def _share_lattice(parts: Sequence[Scaled]) -> bool:
+    scale, bias = parts[0].scale.flat[0], parts[0].bias.flat[0]
+    return all((x.scale == scale).all() and (x.bias == bias).all() for x in parts)
+
+
 def _uniform(parts: Sequence[Scaled]) -> Scaled:
     """One description that fits every element, for where it is not known which goes where."""
     nan, error = any(x.nan for x in parts), max(x.error.max() for x in parts)
     scale, bias = parts[0].scale.flat[0], parts[0].bias.flat[0]
-    if all((x.scale == scale).all() and (x.bias == bias).all() for x in parts):
+    if _share_lattice(parts):
         low, high = min(x.low.min() for x in parts), max(x.high.max() for x in parts)
         return Scaled.of(scale, bias, low, high, error, whole=all(x.whole for x in parts), nan=nan)
     low, high = min(x.ideal[0].min() for x in parts), max(x.ideal[1].max() for x in parts)
@@ -233,8 +239,10 @@ def _uniform(parts: Sequence[Scaled]) -> Scaled:
     return Scaled.real(low, high, nan, error)
 
 
-def _join(facts: Facts, join: Join, _: ir.Value) -> Scaled:
-    parts = [facts[value] for value in join.parts]
+def _join(facts: Facts, join: Join, y: ir.Value) -> Scaled | None:
+    parts, shape = [facts[value] for value in join.parts], dims(y)
+    if shape and (shape[join.axis] or 0) > _LONGEST_JOIN:
+        return _uniform(parts) if _share_lattice(parts) else None
     carried = [join.carry(list(arrays)) for arrays in zip(*(x.arrays for x in parts), strict=True)]
     if any(array is None for array in carried):
         return _uniform(parts)

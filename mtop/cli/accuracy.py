@@ -6,12 +6,12 @@ import onnx_ir as ir
 from mtop.graph.values import operand, rank, standard_op, subgraphs
 from mtop.kernels.base import Array, MtopError, about
 from mtop.kernels.threshold.thresholds import as_numbers
-from mtop.ops.ranges import RESHAPES
+from mtop.ops.kinds import Elementwise, Move, elementwise, kind_of, steps
+from mtop.ops.kinds.moves import gathered_axis
 from mtop.runtime.files import read_one_array
 from mtop.runtime.samples import Samples
 
-# Lowering has turned LabelSelect into TopK, and FIFOs into Identity.
-_PASSING_ON = (*RESHAPES, "Cast", "CastLike", "Transpose", "Slice", "Gather", "Add", "Sub")
+_KEEPING_CLASSES = (elementwise.ADD, elementwise.SUBTRACT, elementwise.CONVERT, steps.TRUNCATE)
 _ONE_CLASS = ("ArgMax", "ArgMin")
 
 
@@ -78,7 +78,7 @@ def _has_fractions(numbers: Array) -> bool:
 
 
 def _picker(value: ir.Value | None) -> str | None:
-    """The op that picks the classes which a tensor holds, if it holds classes."""
+    """The op that picks the classes which a tensor holds, if it holds classes. LabelSelect is lowered to TopK."""
     while value is not None and (node := value.producer()) is not None:
         op, varying = standard_op(node), [v for v in node.inputs if v is not None and v.const_value is None]
         if op == "TopK" and value.index() == 0:
@@ -87,8 +87,15 @@ def _picker(value: ir.Value | None) -> str | None:
             return op
         if op == "If":
             value = subgraphs(node)[0].outputs[value.index() or 0]
-        elif op == "Gather" and operand(node, 0) not in varying:
+        elif gathered_axis(node) is not None and operand(node, 0) not in varying:
             value = node.inputs[1] if rank(operand(node, 0)) == 1 else None  # a table of class numbers
         else:
-            value = next(iter(varying), None) if op in _PASSING_ON else None
+            value = next(iter(varying), None) if _passes_on(node) else None
     return None
+
+
+def _passes_on(node: ir.Node) -> bool:
+    kind = kind_of(node)
+    if isinstance(kind, Elementwise):
+        return kind.function in _KEEPING_CLASSES
+    return (isinstance(kind, Move) and kind.fill is None) or standard_op(node) == "CastLike"

@@ -17,9 +17,9 @@ from mtop.graph.shapes import schema
 from mtop.graph.values import dims, is_numeric, name_of, operand, standard_op, static_shape
 from mtop.kernels.base import Array, MtopError, about
 from mtop.kernels.jit.threads import in_order, thread_count
+from mtop.ops.kinds.products import CONVOLUTIONS, summed_axes
 from mtop.ops.multithreshold import MULTITHRESHOLD
 from mtop.ops.quantizers import BIPOLAR_QUANT, FLOAT_QUANT, QUANT, TRUNC
-from mtop.ops.ranges import PRODUCTS
 from mtop.runtime.files import files_name, read_arrays
 from mtop.runtime.network import Network
 from mtop.runtime.program import Program
@@ -165,9 +165,10 @@ def _work(part: Part) -> int:
     work = 1 + _WORK_PER_INPUT * sum(map(elements, part.inputs))
     for node in ir.traversal.RecursiveGraphIterator(part.nodes):  # type: ignore[arg-type]
         terms = 0
-        if standard_op(node) in PRODUCTS:
-            weights, x = operand(node, 1), operand(node, 0)
-            terms = elements(weights, slice(1, None)) if node.op_type == "Conv" else elements(x, slice(-1, None))
+        if standard_op(node) in CONVOLUTIONS:
+            terms = elements(operand(node, 1), slice(1, None))
+        elif summed_axes(node):
+            terms = elements(operand(node, 0), slice(-1, None))
         work += sum(map(elements, node.outputs)) * (1 + terms // _MULTIPLICATIONS_PER_WORK)
     return work
 

@@ -1,6 +1,7 @@
 """`mtop run`."""
 
 import contextlib
+import gc
 from collections.abc import Sequence
 
 import click
@@ -25,10 +26,11 @@ def run(
     threads: int | None,
     default_axis: int | None,
 ) -> None:
+    generated = [] if inputs else _generated(model, default_axis)  # first, so that one graph is in memory at a time
     session = Session(model, threads=threads, default_axis=default_axis)
     input_names = [info.name for info in session.get_inputs()]
     names = list(dict.fromkeys([*(info.name for info in session.get_outputs()), *tensors]))
-    arrays = read_arrays(inputs, input_names) if inputs else _generated(model, default_axis)
+    arrays = read_arrays(inputs, input_names) if inputs else generated
     samples = session.samples(arrays, names, files_name(inputs))
     accuracy = Accuracy(labels, samples, names[0]) if labels else None
     first: list[Array] = []
@@ -54,6 +56,7 @@ def _generated(model: str, default_axis: int | None) -> list[Array]:
     from mtop.verification.inputs import one_sample  # slow to import, and only for this
 
     arrays = one_sample(model, default_axis)
+    gc.collect()  # graphs are full of cycles, so nothing else frees their weights
     if arrays:
         click.echo("no inputs were given (-i), so this is one generated sample", err=True)
     return arrays

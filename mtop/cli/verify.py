@@ -1,6 +1,5 @@
 """`mtop verify`."""
 
-import hashlib
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -39,8 +38,7 @@ def verify(
 
 def _save(arrays: dict[str, Array], path: str | None) -> str:
     if path is None:
-        digest = hashlib.sha256(b"".join(array.tobytes() for array in arrays.values())).hexdigest()[:8]
-        path = str(Path(tempfile.mkdtemp(prefix="mtop-"), f"failing-{digest}.npz"))
+        path = str(Path(tempfile.mkdtemp(prefix="mtop-"), "failing.npz"))
     with writing_npz(path, lambda shape, _: shape) as save:
         save({name: array[None] for name, array in arrays.items()})
     return path

@@ -7,26 +7,25 @@ from mtop.graph.single_node import run_node
 from mtop.graph.values import Dims, attribute, constant, dims, operand, optional_operand, standard_op
 from mtop.kernels.base import Array, MtopError
 
-_POOLS = ("MaxPool", "AveragePool", "LpPool")
 _FOR_AN_UNKNOWN_LENGTH = 1 << 16
 _OPEN_ENDS = (2**31 - 1, 2**63 - 1)
 
 
 def is_disputed(node: ir.Node | None) -> bool:
     op = standard_op(node)
+    if node is not None and op.endswith("Pool"):
+        return bool(attribute(node, "ceil_mode")) or (_pads_itself(node) and _is_dilated(node))
     if node is None or op not in _RULES:
         return False
     if op == "Concat":
         return _joined_length(node) >= 2**31
-    if op == "ConvTranspose":
-        return "output_shape" in node.attributes or _pads_itself(node)
-    return op not in _POOLS or bool(attribute(node, "ceil_mode")) or (_pads_itself(node) and _is_dilated(node))
+    return op != "ConvTranspose" or "output_shape" in node.attributes or _pads_itself(node)
 
 
 def settle(node: ir.Node, opset: int) -> None:
     """Correct the shapes that ONNX gave to a node's results."""
     if is_disputed(node) and operand(node, 0).shape is not None:
-        shape = _RULES[node.op_type](node, opset)
+        shape = _RULES.get(node.op_type, _windows)(node, opset)
         for output in node.outputs:
             output.shape = None if shape is None else shape.copy()
 
@@ -112,7 +111,7 @@ def _joined(node: ir.Node, opset: int) -> ir.Shape | None:
 
 _RULES = {
     "Concat": _joined,
-    **dict.fromkeys((*_POOLS, "ConvTranspose"), _windows),
+    "ConvTranspose": _windows,  # and the pools
     **dict.fromkeys(("Resize", "Upsample"), _scaled),
     "Slice": _sliced,
     "Squeeze": _squeezed,

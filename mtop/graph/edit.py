@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+import onnx
 import onnx_ir as ir
 
 from mtop.graph import shapes
@@ -26,6 +27,11 @@ def without_collection() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def identity_proto(source: str, result: str) -> onnx.NodeProto:
+    """For code that works on protos."""
+    return onnx.helper.make_node("Identity", [source], [result])
 
 
 def _as_integers(item: ir.Value | npt.ArrayLike) -> Operand:
@@ -56,12 +62,13 @@ class Editor:
         self.opset = model.opset_imports[""]
         self.names = Names(model)
         self.created: list[ir.Node] = []  # since the anchor was set
+        self._heirs: set[ir.Value] = set()  # those of their results that have taken over a name
         self._anchor: ir.Node | None = None
         self._graph = model.graph
 
     def at(self, anchor: ir.Node | None) -> "Editor":
         """None is the end of the main graph."""
-        self._anchor, self.created = anchor, []
+        self._anchor, self.created, self._heirs = anchor, [], set()
         self._graph = self.model.graph if anchor is None or anchor.graph is None else anchor.graph
         return self
 
@@ -194,12 +201,12 @@ class Editor:
         graph output. If it cannot, or with `keep_name`, the name lives on as an Identity of it.
         """
         node = new.producer()
-        fresh = node in self.created
+        fresh = node in self.created and new not in self._heirs
         renamable = node is not None and node.graph is old.graph and not new.is_graph_output()
         if not fresh and (keep_name or (old.is_graph_output() and not renamable)):
             new, fresh = self.identity(new), True
         if fresh or old.is_graph_output():
-            self.created = [other for other in self.created if other is not new.producer()]
+            self._heirs.add(new)
             name, old.name = old.name, self.names.fresh("replaced")
             new.name = name
             new.meta[ANNOTATIONS] = {**old.meta.get(ANNOTATIONS, {}), **new.meta.get(ANNOTATIONS, {})}

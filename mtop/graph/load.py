@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import mmap
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -25,6 +26,7 @@ TEXT_SUFFIX = ".onnxtxt"
 DEFAULT_AXIS = "mtop.default_axis"  # a key in `node.meta`
 LARGEST_MODEL = 1 << 31  # bytes
 _TOO_LARGE = "the model is larger than the limit of 2 GiB, its external data and partitions included"
+_LOCATION = "location"  # the key that names a tensor's external file
 _OPSET_WITHOUT_STANDARD_OPS = 13
 _OLDEST_OPSET = 7
 _FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
@@ -45,10 +47,35 @@ def source_name(model: ModelLike, otherwise: str = "model") -> str:
 
 
 def has_external_data(model: ModelLike) -> bool:
-    if not isinstance(model, str | os.PathLike):
+    if not isinstance(model, str | os.PathLike) or not _may_name_a_location(Path(model)):
         return False
     with about(source_name(model)):
-        return any(map(uses_external_data, _tensors(_Files().parse(Path(model)))))
+        return any(map(uses_external_data, tensors_in(parse(Path(model)))))
+
+
+def _may_name_a_location(path: Path) -> bool:
+    """Searching a file is far cheaper than parsing it."""
+    with (
+        contextlib.suppress(OSError, ValueError),
+        path.open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
+    ):
+        return data.find(_LOCATION.encode()) >= 0
+    return True
+
+
+def parse(path: Path) -> onnx.ModelProto:
+    """One file, without its external data."""
+    return _Files().parse(path)
+
+
+def data_folders(path: Path) -> list[Path]:
+    """Where a model's external data may lie: beside its path, or if that is a link, beside its target."""
+    return [Path(os.path.realpath(path.parent)), Path(os.path.realpath(path)).parent]
+
+
+def data_location(tensor: onnx.TensorProto) -> str:
+    return next((os.fsdecode(entry.value) for entry in tensor.external_data if entry.key == _LOCATION), "")
 
 
 def unwrap(model: ModelLike) -> onnx.ModelProto:
@@ -118,15 +145,17 @@ class _Files:
 
     def read(self, path: Path) -> onnx.ModelProto:
         proto = self.parse(path)
-        external = [tensor for tensor in _tensors(proto) if uses_external_data(tensor)]
+        external = [tensor for tensor in tensors_in(proto) if uses_external_data(tensor)]
         for tensor in external:
-            with _about_external_data(tensor, path.parent) as file:
+            with _about_external_data(tensor, path) as file:
                 info = ExternalDataInfo(tensor)
                 rest = max(0, file.stat().st_size - (info.offset or 0))
             self._count(min(info.length or rest, rest))
         for tensor in external:
-            with _about_external_data(tensor, path.parent):
-                load_external_data_for_tensor(tensor, str(path.parent))
+            with _about_external_data(tensor, path) as file:
+                for entry in tensor.external_data:  # onnx follows no links
+                    entry.value = file.name if entry.key == _LOCATION else entry.value
+                load_external_data_for_tensor(tensor, str(file.parent))
             tensor.data_location = onnx.TensorProto.DEFAULT
             del tensor.external_data[:]
         return proto
@@ -179,25 +208,27 @@ def _parse(path: Path) -> onnx.ModelProto:
 
 
 @contextlib.contextmanager
-def _about_external_data(tensor: onnx.TensorProto, folder: Path) -> Iterator[Path]:
-    """Yield the file that holds a tensor's data, and name both in any error."""
-    location = next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
+def _about_external_data(tensor: onnx.TensorProto, model: Path) -> Iterator[Path]:
+    """Yield the real file that holds a tensor's data, and name both in any error."""
+    location, folders = data_location(tensor), data_folders(model)
     with about(f"tensor {tensor.name!r}"):
         try:
-            if not (folder / location).resolve().is_relative_to(folder.resolve()):
+            files = [Path(os.path.realpath(folder / location)) for folder in folders]
+            file = next((file for file in files if file.is_file()), files[0])
+            if not any(map(file.is_relative_to, folders)):
                 raise MtopError(f"its external data {location!r} lies outside the model's folder")
-            if not (folder / location).is_file():
+            if not file.is_file():
                 raise MtopError(f"its external data {location!r} is missing")
-            yield folder / location
+            yield file
         except (OSError, ValueError, TypeError, onnx.checker.ValidationError) as error:
             raise MtopError(f"cannot read its external data {location!r}: {error}") from error
 
 
-def _tensors(part: onnx.ModelProto | onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.TensorProto]:
+def tensors_in(part: onnx.ModelProto | onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.TensorProto]:
     if isinstance(part, onnx.ModelProto):
-        yield from _tensors(part.graph)
+        yield from tensors_in(part.graph)
         for function in part.functions:
-            yield from _tensors(function)
+            yield from tensors_in(function)
         return
     yield from getattr(part, "initializer", ())
     for node in part.node:
@@ -205,7 +236,7 @@ def _tensors(part: onnx.ModelProto | onnx.GraphProto | onnx.FunctionProto) -> It
             if attribute.type == attribute.TENSOR:
                 yield attribute.t
             elif attribute.type == attribute.GRAPH:
-                yield from _tensors(attribute.g)
+                yield from tensors_in(attribute.g)
 
 
 def _check_whole(proto: onnx.ModelProto) -> None:
@@ -220,7 +251,7 @@ def _check_whole(proto: onnx.ModelProto) -> None:
         raise MtopError(
             f"tensor {proto.graph.sparse_initializer[0].values.name!r}: sparse initializers are not supported"
         )
-    for tensor in _tensors(proto):
+    for tensor in tensors_in(proto):
         if uses_external_data(tensor):
             raise MtopError(f"tensor {tensor.name!r}: its external data is not loaded; pass the model's path")
 
@@ -244,7 +275,7 @@ def _check_names(graph: onnx.GraphProto, outer: set[str]) -> None:
             if attribute.type == attribute.GRAPH:
                 _check_names(attribute.g, known)
     for value in graph.output:
-        if value.name not in known - {""}:
+        if not value.name or value.name not in known:
             raise MtopError(f"nothing defines the output {value.name!r}")
 
 

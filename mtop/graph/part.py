@@ -8,6 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from mtop.graph.disputed import is_disputed
+from mtop.graph.edit import identity_proto
 from mtop.graph.values import constant, name_of, reads, standard_op
 from mtop.graph.weights import is_weight
 from mtop.kernels.base import Array, MtopError
@@ -72,7 +73,7 @@ class Part:
             graph.output.append(_info(value, shape=keep_names or _needs_stated_shape(value.producer())))
             if value in given and not keep_names:
                 graph.output[-1].name += f" (output {k})"
-                graph.node.append(onnx.helper.make_node("Identity", [name_of(value)], [graph.output[-1].name]))
+                graph.node.append(identity_proto(name_of(value), graph.output[-1].name))
             given.add(value)
         return model
 

@@ -10,6 +10,7 @@ from pathlib import Path, PureWindowsPath
 
 import onnx
 
+from mtop.graph.edit import identity_proto
 from mtop.graph.shapes import schema
 from mtop.kernels.base import MtopError, about
 
@@ -121,7 +122,7 @@ def _splice(model: onnx.ModelProto, graph: onnx.GraphProto, position: int, child
             computed.remove(info.name)
             names[info.name] = name
         else:
-            copies.append(onnx.helper.make_node("Identity", [names[info.name]], [name]))
+            copies.append(identity_proto(names[info.name], name))
     _rename(body, names)
 
     stated = {info.name for info in (*graph.input, *graph.output, *graph.value_info)}

@@ -6,10 +6,23 @@ import onnx
 import onnx_ir as ir
 
 from mtop.graph.disputed import settle
-from mtop.graph.values import constant, dims, operand, rank, show_shape, standard_op, static_shape, subgraphs
+from mtop.graph.values import (
+    constant,
+    dims,
+    operand,
+    optional_operand,
+    rank,
+    show_shape,
+    standard_op,
+    static_shape,
+    subgraphs,
+)
 from mtop.kernels.base import MtopError
 
 _LARGEST_SHAPE_OPERAND = 256  # elements; larger constants do not steer shapes
+# What ONNX's schemas call the inputs on whose values an output's shape depends.
+_STEERING = {"shape", "pads", "scales", "sizes", "split", "repeats", "K", "depth", "axes"}
+_STEERING |= {"starts", "ends", "steps", "start", "limit", "delta"}
 
 
 @functools.cache
@@ -18,6 +31,19 @@ def schema(op_type: str, opset: int, domain: str = "") -> onnx.defs.OpSchema | N
         return onnx.defs.get_schema(op_type, opset, domain)
     except (onnx.defs.SchemaError, TypeError):
         return None
+
+
+def steering_inputs(node: ir.Node, opsets: dict[str, int]) -> list[ir.Value | None]:
+    """The inputs whose values `infer` needs."""
+    if standard_op(node) == "ConstantOfShape":
+        return list(node.inputs)
+    return [optional_operand(node, k) for k in _steering_places(standard_op(node), opsets[""])]
+
+
+@functools.cache
+def _steering_places(op_type: str, opset: int) -> list[int]:
+    known = schema(op_type, opset)
+    return [k for k, formal in enumerate(known.inputs if known else ()) if formal.name in _STEERING]
 
 
 def infer(node: ir.Node, opsets: dict[str, int]) -> None:

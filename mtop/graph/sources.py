@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
-from google.protobuf.message import DecodeError
 
-from mtop.graph.load import TEXT_SUFFIX
-from mtop.graph.partitions import child_files, graphs_in
+from mtop.graph.load import TEXT_SUFFIX, data_folders, data_location, parse, tensors_in
+from mtop.graph.partitions import child_files
+from mtop.kernels.base import MtopError
 
 _IR_VERSION_TAG = b"\x08"  # a model's first byte
 
@@ -28,8 +28,8 @@ def companions(path: Path) -> Iterator[Path]:
     chains, seen = [[path]], {os.path.realpath(path)}
     for chain in chains:
         model = _parse_or_empty(chain[-1])
-        for folder in (chain[-1].parent, Path(os.path.realpath(chain[-1])).parent):
-            yield from (folder / location for location in _data_locations(model))
+        locations = {data_location(tensor) for tensor in tensors_in(model)} - {""}
+        yield from (folder / location for folder in data_folders(chain[-1]) for location in locations)
         for child in child_files(model, chain):
             if os.path.realpath(child) not in seen:
                 seen.add(os.path.realpath(child))
@@ -38,17 +38,7 @@ def companions(path: Path) -> Iterator[Path]:
 
 
 def _parse_or_empty(path: Path) -> onnx.ModelProto:
-    with contextlib.suppress(OSError, DecodeError, onnx.parser.ParseError, ValueError, IndexError, RuntimeError):
-        if path.suffix.lower() == TEXT_SUFFIX:
-            return onnx.parser.parse_model(path.read_text("utf-8-sig"))
+    with contextlib.suppress(MtopError, OSError):
         if path.is_file():  # a pipe can be read only once
-            return onnx.load_model_from_string(path.read_bytes())
+            return parse(path)
     return onnx.ModelProto()
-
-
-def _data_locations(model: onnx.ModelProto) -> set[str]:
-    bodies = [model.graph, *(onnx.GraphProto(node=function.node) for function in model.functions)]
-    graphs = [graph for body in bodies for graph in graphs_in(body)]
-    tensors = [tensor for graph in graphs for tensor in graph.initializer]
-    tensors += [attribute.t for graph in graphs for node in graph.node for attribute in node.attribute]
-    return {os.fsdecode(entry.value) for tensor in tensors for entry in tensor.external_data if entry.key == "location"}

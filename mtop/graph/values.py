@@ -9,6 +9,7 @@ import onnx_ir as ir
 from mtop.kernels.base import Array, DType, MtopError
 
 Dims = tuple[int | None, ...]
+NUMBER_TYPES = "?bBhHiIlLqQefd"  # numpy's letters for the types that it shares with ONNX
 ORIGIN = "mtop.origin"  # a key in `node.meta`: the name and op of the user's node that this one stands for
 
 
@@ -58,7 +59,7 @@ def dtype_of(value: ir.Value) -> DType:
 def is_numeric(value: ir.Value) -> bool:
     """Whether this is a tensor of a number type that numpy has."""
     known = isinstance(value.type, ir.TensorType) and value.dtype != ir.DataType.UNDEFINED
-    return known and dtype_of(value).char in "?bBhHiIlLqQefd"
+    return known and dtype_of(value).char in NUMBER_TYPES
 
 
 def show_shape(shape: Sequence[object] | ir.Shape | None) -> str:
@@ -87,8 +88,18 @@ def standard_op(node: ir.Node | None) -> str:
     return node.op_type if node is not None and node.domain == "" else ""
 
 
-def permutation(node: ir.Node) -> list[int] | None:
-    """The `perm` of a Transpose, or None if it is implicit and the rank is unknown."""
+def is_identity(node: ir.Node | None) -> bool:
+    return standard_op(node) == "Identity"
+
+
+def reads_only_shape(node: ir.Node | None) -> bool:
+    return standard_op(node) in ("Shape", "Size")
+
+
+def permutation(node: ir.Node | None) -> list[int] | None:
+    """The `perm` of a Transpose. None for any other node, or if it is implicit and the rank is unknown."""
+    if node is None or standard_op(node) != "Transpose":
+        return None
     size = rank(operand(node, 0))
     perm = attribute(node, "perm", None if size is None else range(size)[::-1])
     return None if perm is None else list(perm)

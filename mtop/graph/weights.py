@@ -8,12 +8,12 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from mtop.graph.values import name_of
+from mtop.graph.values import NUMBER_TYPES, name_of
 from mtop.kernels.base import Array
 
 SMALLEST_WEIGHT = 1 << 16  # elements
 _CACHE_LINE = 64
-_NUMPY_TYPES = {ir.DataType.from_numpy(np.dtype(char)) for char in "?bBhHiIqQefd"}
+_NUMPY_TYPES = {ir.DataType.from_numpy(np.dtype(char)) for char in NUMBER_TYPES}
 
 
 def is_weight(tensor: ir.TensorProtocol) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from mtop.graph.values import NUMBER_TYPES
 from mtop.kernels.base import Array, DType, MtopError
 from mtop.kernels.jit.launch import address_of
 from mtop.native.abi import Api
@@ -35,11 +36,7 @@ def view(address: int, dtype: DType, count: int = 1) -> Array:
 def dtype_for(element_type: int) -> DType:
     known = element_type in onnx.helper.get_all_tensor_dtypes()
     dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(element_type)) if known else None
-    if (
-        dtype is None
-        or dtype.char not in "?bBhHiIlLqQefd"
-        or onnx.helper.np_dtype_to_tensor_dtype(dtype) != element_type
-    ):
+    if dtype is None or dtype.char not in NUMBER_TYPES or onnx.helper.np_dtype_to_tensor_dtype(dtype) != element_type:
         raise MtopError(f"an input is missing, or has the unsupported element type {element_type}")
     return dtype
 

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from mtop.graph.edit import Editor, Operand
 from mtop.graph.load import GENERAL_DOMAINS
-from mtop.graph.values import Dims, describe
+from mtop.graph.values import Dims, describe, is_numeric
 from mtop.kernels.base import Array, DType, MtopError
 from mtop.kernels.jit.launch import Launch
 
@@ -73,6 +73,11 @@ def read_attributes(node: ir.Node, specs: Mapping[str, Any]) -> Attributes:
             raise MtopError(f"the attribute {name!r} must be {_KINDS[kind][1]}, not {found.type.name}")
         stated[name] = kind(found.value)
     return with_defaults(specs, stated)
+
+
+def check_numbers(value: ir.Value, what: str) -> None:
+    if not is_numeric(value):
+        raise MtopError(f"the {what} must hold integers or floats, not {value.dtype or 'an unknown type'}")
 
 
 class Tensor(NamedTuple):

@@ -10,12 +10,12 @@ import onnx_ir as ir
 
 from mtop.graph.edit import Editor
 from mtop.graph.load import DEFAULT_AXIS
-from mtop.graph.values import Dims, constant, dims, dtype_of, is_numeric, operand, show_shape
+from mtop.graph.values import Dims, constant, dims, dtype_of, operand, show_shape
 from mtop.kernels.base import Array, DType, MtopError
 from mtop.kernels.threshold.convert import compare_dtype
 from mtop.kernels.threshold.thresholds import SearchLaunch, Thresholds, result_dtype
 from mtop.ops.axis import Axis, AxisRule
-from mtop.ops.definition import Attributes, Maybe, Native, Op, Plan, Tensor
+from mtop.ops.definition import Attributes, Maybe, Native, Op, Plan, Tensor, check_numbers
 
 _SHARED = {"axis": Maybe(int), "data_layout": Maybe(str), "out_scale": 1.0, "out_bias": 0.0}
 
@@ -33,9 +33,8 @@ def add_threshold(
     editor: Editor, x: ir.Value, table: ir.Value, result: DType | None = None, **attributes: Any
 ) -> ir.Value:
     """Build the native op, after every check that the known shapes allow."""
-    for value, what in ((x, "input"), (table, "thresholds")):
-        if not is_numeric(value):
-            raise MtopError(f"the {what} must hold integers or floats, not {value.dtype or 'an unknown type'}")
+    check_numbers(x, "input")
+    check_numbers(table, "thresholds")
     shape, table_shape = dims(x), dims(table)
     check_table(table_shape)
     if shape is not None and table_shape is not None:

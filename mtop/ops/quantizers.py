@@ -9,10 +9,10 @@ import numpy as np
 import onnx_ir as ir
 
 from mtop.graph.edit import Editor
-from mtop.graph.values import Dims, constant, dims, dtype_of, is_numeric, operand, show_shape
+from mtop.graph.values import Dims, constant, dims, dtype_of, operand, show_shape
 from mtop.kernels.base import Array, DType, MtopError
 from mtop.kernels.threshold.quantize import OPERANDS, OVERFLOWS, ROUNDING_MODES, Formula, quantize_launch
-from mtop.ops.definition import Attributes, Native, Op, Plan, Tensor
+from mtop.ops.definition import Attributes, Native, Op, Plan, Tensor, check_numbers
 
 _OTHER_NAMES = {"ROUND": "HALF_EVEN", "ROUND_TO_ZERO": "DOWN"}
 _SHORT_RUN = 64  # elements per channel, below which the operands are spelled out for each element
@@ -62,8 +62,7 @@ def _stack(operands: Sequence[Array], shape: Dims | None, dtype: DType) -> Array
 
 def add_quantizer(editor: Editor, formula: Formula, x: ir.Value, operands: Sequence[ir.Value]) -> ir.Value:
     for value, what in zip((x, *operands), ("input", *OPERANDS[formula.form]), strict=True):
-        if not is_numeric(value):
-            raise MtopError(f"the {what} must hold integers or floats, not {value.dtype or 'an unknown type'}")
+        check_numbers(value, what)
         bits, least = constant(value) if what.endswith("bit width") else None, int("mantissa" not in what)
         if bits is not None and not ((bits >= least) & (bits == np.rint(bits))).all():
             raise MtopError(f"the {what} must be a whole number of at least {least}, not {bits.min()}")

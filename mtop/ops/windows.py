@@ -1,5 +1,6 @@
 """Im2Col, the pools, and the `channels_last` forms of standard ops."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -93,18 +94,22 @@ def _quant_avg_pool(editor: Editor, node: ir.Node, a: Attributes) -> ir.Value:
     return editor.cast(y, dtype_of(x))
 
 
-def _between_transposes(editor: Editor, node: ir.Node, attributes: Attributes) -> ir.Value:
+def _between_transposes(editor: Editor, node: ir.Node, attributes: Attributes, images: int = 1) -> ir.Value:
+    """The standard op of the same name, on channels-first forms of the first `images` inputs."""
     op_type, inputs = node.op_type.removesuffix("NHWC"), list(node.inputs)
     size = len(attributes["kernel_shape"]) + 2 if attributes.get("kernel_shape") else rank(operand(node, 0))
     if size is None or size < 2 or rank(operand(node, 0)) not in (size, None):
         raise MtopError(f"the input's shape {show_shape(dims(operand(node, 0)))} does not suit this op")
     perm = [0, size - 1, *range(1, size - 1)]
-    for k in range(2 if op_type == "Conv" else 1):
-        inputs[k] = editor.transpose(operand(node, k), perm)
-    if editor.opset < 10 and op_type == "MaxPool":  # too old to know these attributes even at their defaults
-        neutral = {"ceil_mode": 0, "dilations": (1,) * (size - 2)}
-        attributes = {k: v for k, v in attributes.items() if v != neutral.get(k)}
+    inputs[:images] = [editor.transpose(operand(node, k), perm) for k in range(images)]
     return editor.transpose(editor.op(op_type, *inputs, **attributes), inverse(perm))
+
+
+def _max_pool(editor: Editor, node: ir.Node, attributes: Attributes) -> ir.Value:
+    if editor.opset < 10:  # too old to know these attributes even at their defaults
+        neutral = {"ceil_mode": 0, "dilations": (1,) * len(attributes["kernel_shape"])}
+        attributes = {k: v for k, v in attributes.items() if k not in neutral or v != neutral[k]}
+    return _between_transposes(editor, node, attributes)
 
 
 _GEOMETRY = {"strides": Maybe(tuple), "pads": Maybe(tuple), "dilations": Maybe(tuple), "auto_pad": Maybe(str)}
@@ -126,11 +131,11 @@ QUANT_AVG_POOL = Op(
     _quant_avg_pool,
     attributes={"kernel": int, "stride": int, "ibits": int, "obits": int, "data_layout": "NCHW"},
 )
-MAX_POOL_NHWC = Op(("MaxPoolNHWC",), _between_transposes, (1,), _POOL)
-CHANNELS_LAST_MAX_POOL = Op(("MaxPool",), _between_transposes, (1,), _POOL, _CHANNELS_LAST)
+MAX_POOL_NHWC = Op(("MaxPoolNHWC",), _max_pool, (1,), _POOL)
+CHANNELS_LAST_MAX_POOL = Op(("MaxPool",), _max_pool, (1,), _POOL, _CHANNELS_LAST)
 CHANNELS_LAST_CONV = Op(
     ("Conv",),
-    _between_transposes,
+    functools.partial(_between_transposes, images=2),
     (2, 3),
     {"kernel_shape": Maybe(tuple), "group": 1, **_GEOMETRY},
     _CHANNELS_LAST,

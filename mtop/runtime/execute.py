@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
 from mtop.graph.load import ModelLike, load, private_proto, source_name, unwrap
+from mtop.graph.part import Part
 from mtop.graph.partitions import partitions_of
-from mtop.graph.values import constant, dtype_of, is_numeric, static_shape, values_by_name
+from mtop.graph.values import constant, dtype_of, is_numeric, reads, static_shape, values_by_name
 from mtop.kernels.base import Array, MtopError, about
 from mtop.kernels.process import lock_renewed_by_fork
 from mtop.ops.simple import DEBUG_MARKER
@@ -40,32 +42,26 @@ class _Runner:
             inputs = ", ".join(repr(value.name) for value in model.graph.inputs)
             raise MtopError(f"no tensor is called {name!r}; the inputs are {inputs}")
         self.computed = [name for node in proto.graph.node[span] for name in node.output if name]
-        self.session = Session(self._piece(span, given), default_axis=default_axis)
-        self.inputs = [info.name for info in self.session.get_inputs()]
         self.final = [name for name in self.outputs if name in self.computed]
+        self.session = Session(self._cut_out(model, given) if self.computed else proto, default_axis=default_axis)
+        self.inputs = [info.name for info in self.session.get_inputs()]
 
-    def _piece(self, span: slice, given: frozenset[str]) -> onnx.ModelProto:
-        piece, whole = onnx.ModelProto(), self.proto.graph
-        if not self.computed:
-            return self.proto
-        piece.CopyFrom(self.proto)
-        graph, kept = piece.graph, whole.node[span]
-        needed = dict.fromkeys(name for node in kept for name in _names_read(node) if name in self.values)
-        weights = [t for t in whole.initializer if t.name in needed and t.name not in given]
-        fed = [name for name in needed if name not in {*self.computed, *(t.name for t in weights)}]
-        for field in ("node", "input", "output", "initializer"):
-            graph.ClearField(field)
-        graph.node.extend(kept)
-        graph.initializer.extend(weights)
-        for name in fed:
-            value = self.values[name]
+    def _cut_out(self, model: ir.Model, given: frozenset[str]) -> onnx.ModelProto:
+        for node in model.graph:
+            for value in node.outputs:
+                value.const_value = None  # it may follow from a tensor that the caller replaces
+        made_elsewhere = {name for node in self.proto.graph.node for name in node.output}.difference(self.computed)
+        fed = made_elsewhere | given.difference(self.computed) | {value.name for value in model.graph.inputs}
+        outside = [value for name, value in self.values.items() if name in fed]
+        wanted = list(dict.fromkeys(self.final or self.computed[-1:]))
+        part = Part(model, outside, [self.values[name] for name in dict.fromkeys([*wanted, *self.computed])])
+        read = {value for node in part.nodes for value in reads(node)}
+        part.inputs = [value for value in outside if value in read]
+        part.outputs = part.outputs[: len(wanted)]  # the session computes the others on request
+        for value in part.inputs:
             if not is_numeric(value):
-                raise MtopError(f"the type of tensor {name!r} is not stated, so the run cannot start there")
-            shape = None if value.shape is None else [n if isinstance(n, int) else None for n in value.shape]
-            graph.input.append(onnx.helper.make_tensor_value_info(name, int(value.dtype or 0), shape))
-        final = [info for info in whole.output if info.name in self.computed]
-        graph.output.extend(final or [onnx.ValueInfoProto(name=self.computed[-1])])
-        return piece
+                raise MtopError(f"the type of tensor {value.name!r} is not stated, so the run cannot start there")
+        return part.proto(keep_names=True)
 
     def run(self, feeds: Mapping[str, Any], full: bool) -> dict[str, Any]:
         names = self.computed if full else self.final
@@ -87,11 +83,6 @@ class _Runner:
         if name in feeds or data is not None:
             return feeds[name] if name in feeds else np.array(data)
         return np.zeros(shape, dtype_of(value)) if shape is not None and is_numeric(value) else None
-
-
-def _names_read(node: onnx.NodeProto) -> list[str]:
-    bodies = [attribute.g for attribute in node.attribute if attribute.type == attribute.GRAPH]
-    return [*node.input, *(name for body in bodies for inner in body.node for name in _names_read(inner))]
 
 
 _runners: list[_Runner] = []  # the most recently used first

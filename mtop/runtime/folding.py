@@ -11,14 +11,18 @@ from mtop.graph.values import (
     attribute,
     constant,
     dims,
+    is_identity,
     is_numeric,
     operand,
     rank,
+    reads_only_shape,
     standard_op,
     static_shape,
     subgraphs,
 )
+from mtop.kernels.base import Array
 from mtop.kernels.process import cached
+from mtop.ops.kinds.moves import gathered_axis
 from mtop.runtime.engine import Engine
 
 # All in elements. A result may be as large as its operands, if the file's constants together are that large.
@@ -113,24 +117,27 @@ class Folder:
 
 
 def _constant_without_running(node: ir.Node) -> ir.TensorProtocol | None:
-    op = standard_op(node)
-    if op == "Constant" and "value" in node.attributes:
+    if standard_op(node) == "Constant" and "value" in node.attributes:
         return node.attributes["value"].as_tensor()
-    if op == "Identity":
+    if is_identity(node):
         return operand(node, 0).const_value
-    source = operand(node, 0).producer() if op == "Gather" else node
-    if source is None or standard_op(source) not in ("Shape", "Size") or dims(operand(source, 0)) is None:
+    lengths = _lengths(node) if gathered_axis(node) is None else _gathered_lengths(node)
+    if lengths is None or None in lengths.ravel().tolist():
         return None
-    lengths = np.array(dims(operand(source, 0)), object)[attribute(source, "start") : attribute(source, "end")]
-    if op == "Gather":  # of lengths that are known, though others may not be
-        indices = constant(node.inputs[1])
-        if (
-            indices is None
-            or source.op_type == "Size"
-            or not ((-len(lengths) <= indices) & (indices < len(lengths))).all()
-        ):
-            return None
-        lengths = np.asarray(lengths[indices])
-    if None in lengths.ravel().tolist():
+    return ir.Tensor(np.array(min(math.prod(lengths), 2**63 - 1) if node.op_type == "Size" else lengths, np.int64))
+
+
+def _lengths(node: ir.Node | None) -> Array | None:
+    """Those that a node reads of its input's shape, with None for each that is unknown."""
+    if node is None or not reads_only_shape(node) or (shape := dims(operand(node, 0))) is None:
         return None
-    return ir.Tensor(np.array(min(math.prod(lengths), 2**63 - 1) if op == "Size" else lengths, np.int64))
+    return np.array(shape, object)[attribute(node, "start") : attribute(node, "end")]
+
+
+def _gathered_lengths(node: ir.Node) -> Array | None:
+    """Some lengths of a shape may be known though others are not."""
+    source, indices = operand(node, 0).producer(), constant(node.inputs[1])
+    lengths = None if standard_op(source) == "Size" else _lengths(source)
+    if lengths is None or indices is None or not ((-len(lengths) <= indices) & (indices < len(lengths))).all():
+        return None
+    return np.asarray(lengths[indices])

@@ -14,8 +14,8 @@ from mtop.graph.values import (
     all_graphs,
     describe,
     dtype_of,
+    is_identity,
     operand,
-    standard_op,
     subgraphs,
     values_by_name,
 )
@@ -25,9 +25,6 @@ from mtop.ops import table
 from mtop.ops.axis import AmbiguousAxis
 from mtop.runtime.folding import Folder, folding_copy
 
-# Ops whose output shape depends on the values of an input.
-_STEERED = {"ConstantOfShape", "Expand", "OneHot", "Pad", "Range", "Reshape", "Resize", "Slice", "Split"}
-_STEERED |= {"Squeeze", "Tile", "TopK", "Unsqueeze", "Upsample"}
 _SAFE_OPSET = 17
 
 
@@ -74,7 +71,7 @@ def freeze_constants(editor: Editor, graph: ir.Graph) -> int:
 
 def _names_an_initializer(node: ir.Node) -> bool:
     """Whether this is the Identity through which a constant is a graph output."""
-    return standard_op(node) == "Identity" and operand(node, 0).is_initializer() and node.outputs[0].is_graph_output()
+    return is_identity(node) and operand(node, 0).is_initializer() and node.outputs[0].is_graph_output()
 
 
 def _use_oldest_equal_opset(model: ir.Model) -> None:
@@ -95,8 +92,7 @@ class _Sweep:
             if not table.is_supported(node, self.model.opset_imports):
                 continue  # only with `problems`; the shapes that the file states are then the best there is
             op = table.definition(node)
-            steered = node.op_type in _STEERED or node.op_type.startswith("Reduce")
-            needed = node.inputs[node.op_type not in ("ConstantOfShape", "Range") :] if op or steered else ()
+            needed = node.inputs[1:] if op else shapes.steering_inputs(node, self.model.opset_imports)
             if any(value in self.folder.pending for value in needed):
                 self.folder.evaluate()
             shapes.type_subgraph_inputs(node)
@@ -116,9 +112,8 @@ class _Sweep:
                 yield
         except MtopError as error:
             if self.problems is not None:
-                if all(
-                    value is None or value.type is not None for value in node.inputs
-                ):  # else it follows from another
+                follows_from_another = any(value is not None and value.type is None for value in node.inputs)
+                if not follows_from_another:
                     self.problems[node.name] = error
                 if isinstance(error, AmbiguousAxis):
                     node.outputs[0].dtype = ir.DataType.from_numpy(result_dtype(dtype_of(operand(node, 0))))

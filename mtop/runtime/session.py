@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from mtop.graph.edit import without_collection
@@ -45,7 +44,7 @@ class Session:
         # Each input's dtype, and the shapes that are known to need no further checks.
         self._expected = [(name_of(v), {static_shape(v)}, dtype_of(v)) for v in self._network.inputs]
         self._programs: dict[tuple[str, ...], Program] = {}
-        self._main = self._program([name_of(value) for value in self._network.outputs])
+        self._main: Program = self._program([name_of(value) for value in self._network.outputs])
         self._main.load()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -62,7 +61,7 @@ class Session:
 
         A feed may hold N samples stacked in place of its batch axis, and the results are then stacked alike.
         """
-        program = self._program(output_names) if output_names else self._main
+        program = self._program(output_names)
         if type(feeds) is dict and len(feeds) == len(self._expected):
             for name, shapes, dtype in self._expected:
                 array = feeds.get(name)
@@ -88,7 +87,7 @@ class Session:
 
     def samples(self, arrays: Sequence[Any], output_names: Sequence[str] | None, source: str | None) -> Samples:
         """Check arrays, one for each input, for `stream`. Errors name their `source`."""
-        program = self._program(output_names) if output_names else self._main
+        program = self._program(output_names)
         samples = Samples(self._network.inputs, arrays, source or self._network.name)
         most = 1 if self._network.inexact_sums else program.chunk  # sums that round would depend on the batch
         if samples.free_rows > most and program.separable:
@@ -97,7 +96,7 @@ class Session:
 
     def stream(self, samples: Samples, output_names: Sequence[str] | None = None) -> Iterator[tuple[int, list[Array]]]:
         """Yield each chunk's first sample number and its results, in order and in bounded memory."""
-        program = self._program(output_names) if output_names else self._main
+        program = self._program(output_names)
         size = min(program.chunk, -(-samples.count // self._threads))
         for value in program.part.outputs if samples.count > 1 else ():
             if value.type is not None and not isinstance(value.type, ir.TensorType):
@@ -114,7 +113,9 @@ class Session:
                     raise MtopError(f"the shape of {name!r} differs between samples; run them one at a time")
             yield begin, stacks
 
-    def _program(self, names: Sequence[str]) -> Program:
+    def _program(self, names: Sequence[str] | None) -> Program:
+        if not names:
+            return self._main
         program = self._programs.get(tuple(names))
         if program is None:
             with about(self._network.name):
@@ -129,5 +130,4 @@ class Session:
 
 
 def _restore(source: Any, threads: int | None, default_axis: int | None) -> Session:
-    model = onnx.load_model_from_string(source) if isinstance(source, bytes) else source  # bytes in older pickles
-    return Session(model, threads=threads, default_axis=default_axis)
+    return Session(source, threads=threads, default_axis=default_axis)

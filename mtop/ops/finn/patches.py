@@ -9,7 +9,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from mtop.graph.edit import Editor
-from mtop.graph.values import dims, operand, show_shape, standard_op
+from mtop.graph.values import dims, is_identity, operand, show_shape
 from mtop.kernels.base import MtopError
 from mtop.kernels.product.windows import Window
 from mtop.ops.definition import Attributes, Maybe
@@ -45,7 +45,7 @@ def _maker_of(patches: ir.Value) -> ir.Node | None:
     """The node that cut these patches, looking through FIFOs, width converters and a generator's own grouping."""
     node = patches.producer()
     while node is not None and not PATCHES.defines(node):
-        if standard_op(node) != "Identity" and _GROUP not in node.meta:
+        if not is_identity(node) and _GROUP not in node.meta:
             return None
         node = operand(node, 0).producer()
     return node

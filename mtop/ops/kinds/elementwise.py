@@ -11,7 +11,17 @@ import numpy as np
 import onnx_ir as ir
 
 from mtop.graph.single_node import run_node
-from mtop.graph.values import attribute, constant, dims, dtype_of, is_numeric, operand, optional_operand, rank
+from mtop.graph.values import (
+    attribute,
+    constant,
+    dims,
+    dtype_of,
+    is_numeric,
+    operand,
+    optional_operand,
+    rank,
+    standard_op,
+)
 from mtop.kernels.base import Array, DType
 from mtop.kernels.process import cached
 from mtop.ops.kinds.broadcast import along
@@ -100,6 +110,11 @@ def bounds(function: Function, operands: Sequence[Interval | Array]) -> Interval
         chosen = {id(span): point for span, point in zip(spans, corner, strict=True)}
         results.append(np.asarray(function.apply(*(chosen.get(id(item), item) for item in operands)), np.float64))
     return functools.reduce(np.minimum, results), functools.reduce(np.maximum, results)
+
+
+def broadcasts_without_kind(node: ir.Node) -> bool:
+    """Whether a node that the table cannot describe still lines its inputs up by broadcasting."""
+    return standard_op(node) in ("Mod", "Min", "Max", "Sum", "Mean")
 
 
 def operands_of(node: ir.Node, *more: Any) -> list[Any] | None:

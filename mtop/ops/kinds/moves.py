@@ -8,7 +8,17 @@ import numpy as np
 import onnx_ir as ir
 
 from mtop.graph.single_node import run_node
-from mtop.graph.values import attribute, constant, dims, operand, optional_operand, permutation, rank, static_shape
+from mtop.graph.values import (
+    attribute,
+    constant,
+    dims,
+    operand,
+    optional_operand,
+    permutation,
+    rank,
+    standard_op,
+    static_shape,
+)
 from mtop.kernels.base import Array
 from mtop.kernels.product.windows import Window
 from mtop.ops.kinds.broadcast import compressed, compressed_around_gaps, varying_axes, with_rank
@@ -140,6 +150,11 @@ class Join:
         others = np.broadcast_shapes(*(array.shape[:-1] for array in padded))
         spelled = [np.broadcast_to(array, (*others, n or 0)) for array, n in zip(padded, lengths, strict=True)]
         return compressed(np.moveaxis(np.concatenate(spelled, -1), -1, self.axis))
+
+
+def gathered_axis(node: ir.Node | None) -> int | None:
+    """The axis that a Gather indexes, whether that makes it a move or a lookup. None for any other node."""
+    return int(attribute(node, "axis", 0)) if node is not None and standard_op(node) == "Gather" else None
 
 
 def read_patches(node: ir.Node) -> Move | None:

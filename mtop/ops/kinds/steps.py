@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from mtop.graph.values import attribute, constant, dims, dtype_of, operand, optional_operand, rank, standard_op
+from mtop.graph.values import attribute, constant, dims, dtype_of, operand, optional_operand, rank
 from mtop.kernels.base import Array, MtopError
 from mtop.kernels.threshold.quantize import Formula, quantize
 from mtop.kernels.threshold.thresholds import result_dtype
 from mtop.ops.kinds.broadcast import along, with_rank
 from mtop.ops.kinds.elementwise import CONVERT, Elementwise, Function, Interval, plain
+from mtop.ops.kinds.moves import gathered_axis
 from mtop.ops.multithreshold import ThresholdNode
 from mtop.ops.quantizers import QuantizerNode
 
@@ -127,13 +128,13 @@ def _read_dequantize(node: ir.Node) -> Elementwise | None:
 
 def _read_cast(node: ir.Node) -> Elementwise:
     source, target = dtype_of(operand(node, 0)).kind, dtype_of(node.outputs[0]).kind
-    function = _IS_NONZERO if target == "b" else _TRUNCATE if source == "f" and target != "f" else CONVERT
+    function = _IS_NONZERO if target == "b" else TRUNCATE if source == "f" and target != "f" else CONVERT
     return Elementwise(node, function, [operand(node, 0)])
 
 
 def read_lookup(node: ir.Node) -> Elementwise | None:
     """An embedding: each column of its table is a step function of the index."""
-    table = constant(node.inputs[0]) if standard_op(node) == "Gather" and not attribute(node, "axis") else None
+    table = constant(node.inputs[0]) if gathered_axis(node) == 0 else None
     if table is None or not table.size or not table.ndim or dims(operand(node, 1)) is None:
         return None
     matrix = table.reshape(len(table), -1)
@@ -162,7 +163,7 @@ _QUANTIZE = _whole_numbers(
     quantizes=True,
 )
 _DEQUANTIZE = Function("dequantize", lambda x, scale, zero: (x - zero) * scale, lambda _, s, zero: (s, -zero * s))
-_TRUNCATE = _whole_numbers("truncate", np.trunc, position=lambda x: x)
+TRUNCATE = _whole_numbers("truncate", np.trunc, position=lambda x: x)
 _IS_NONZERO = _whole_numbers("is nonzero", lambda x: x != 0, turns=lambda _: (0.0,))
 
 READERS: dict[str, Callable[[ir.Node], Elementwise | None]] = {

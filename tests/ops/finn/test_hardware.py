@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from onnx import helper
 
-from tests.helpers import QONNX, assert_same, definition, one_node, run
+import mtop
+from tests.helpers import QONNX, assert_same, definition, graph, one_node, run
 from tests.ops.finn.cases import CASES, FILTERS, FINN, POOL, TYPES, VVAU, F, X, integers, interleaved
 
 GENERATOR = {"ConvKernelDim": [2, 2], "Stride": [1, 1], "Dilation": [1, 1], "IFMDim": [4, 5], "OFMDim": [3, 4]}
@@ -89,3 +90,10 @@ def test_the_search_holds_inside_a_loop():
     for w, table in zip(weights, tables, strict=True):
         y = F([search(table[k % 6], value) + k % 6 for k, value in enumerate((y @ w).ravel())]).reshape(y.shape)
     assert_same(run(model, **feeds)[0], y)
+
+
+def test_every_stream_of_a_split_keeps_its_name():
+    text = """(float[1,5] x) => (y) {
+        a, b = finn.StreamingSplit <ChannelsPerStream = [2, 3]> (x) y = Concat <axis = 1> (b, a) }"""
+    x = np.arange(5, dtype=F)[None]
+    assert_same(mtop.Session(mtop.transform(graph(text))).run(["b"], {"x": x})[0], x[:, 2:])
