@@ -18,7 +18,7 @@ from mtop.analysis.terms import Input, Layer, Maximum, Moved, Operand, Term
 from mtop.graph.values import dtype_of, static_shape
 from mtop.kernels.base import Array
 from mtop.ops.kinds import Elementwise, Join, Move, Pool
-from mtop.ops.kinds.broadcast import compressed, with_rank
+from mtop.ops.kinds.broadcast import combinations, compressed, varying_axes, with_rank
 from mtop.ops.kinds.moves import PADDING
 
 ELSEWHERE = -1  # in place of a row, for an element that another trace describes
@@ -105,8 +105,12 @@ def through(op: Elementwise, traces: Sequence[Trace], bends: bool) -> Trace | No
     arrays = [by_value[x].rows if isinstance(x, ir.Value) else compressed(x.astype(np.float64)) for x in op.operands]
     rows, maps = first.rows, [None if isinstance(x, ir.Value) else a for x, a in zip(op.operands, arrays, strict=True)]
     if others or any(array is not None and array.ndim for array in maps):
-        spelled = np.broadcast_arrays(first.rows, *arrays)
+        spelled = list(np.broadcast_arrays(first.rows, *arrays))
         rows = np.where(spelled[0] == ELSEWHERE, ELSEWHERE, np.arange(spelled[0].size).reshape(spelled[0].shape))
+        if len(varying_axes(rows, rows.ndim)) > 1:  # as where a move has spread few channels over a whole image
+            elsewhere = rows == ELSEWHERE
+            spelled, rows = combinations(first.rows, *arrays)
+            rows = np.where(elsewhere, ELSEWHERE, rows)
         maps = [
             array if own is not None and not own.ndim else s.ravel()
             for own, array, s in zip(maps, arrays, spelled[1:], strict=True)

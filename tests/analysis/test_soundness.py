@@ -8,6 +8,7 @@ from mtop.analysis.terms import Cut, Layer, evaluate, is_cut, upstream
 from mtop.graph.values import name_of
 from mtop.runtime.network import Network
 from mtop.runtime.program import Program
+from tests.helpers import graph, run
 from tests.random_graphs import RandomGraph
 from tests.random_networks import RandomNetwork
 
@@ -95,3 +96,24 @@ def test_most_sums_are_whole_and_some_exact():
         held += [facts[node.outputs[0]] for node in network.model.graph if node.op_type in ("Conv", "Gemm")]
     assert np.mean([x.whole for x in held]) > 0.7
     assert 0.15 < np.mean([x.exact for x in held]) < 0.6
+
+
+def test_channels_that_a_move_spreads_over_an_image_keep_their_few_rows():
+    model = graph(
+        """(float[1,8,6,6] x) => (float[1,2,12,12] y) {
+            scaled = Mul(x, gains)
+            moved = DepthToSpace<blocksize=2>(scaled)
+            shifted = Add(moved, offsets)
+            y = Round(shifted)
+        }""",
+        gains=np.arange(1, 9, dtype=np.float32).reshape(8, 1, 1),
+        offsets=[[[0.25]], [[0.5]]],
+    )
+    network, x = Network.of(model), inputs((8, 6, 6), 0)[-1:]
+    layer = whole_graph(network.model)[network.outputs[0]]
+    rows, roots = (
+        np.broadcast_to(layer.rows, layer.shape).ravel(),
+        evaluate(layer.root, lambda t: None if t.operands else x),
+    )
+    assert len(layer.curve.rows) == 8
+    np.testing.assert_array_equal(layer.curve.at(rows, roots.reshape(-1, 1)).ravel(), run(model, x=x)[0].ravel())

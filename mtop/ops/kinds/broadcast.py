@@ -36,5 +36,16 @@ def compressed_around_gaps(array: Array) -> Array:
     return compressed(array)
 
 
+def combinations(*arrays: Array) -> tuple[list[Array], Array]:
+    """The distinct combinations of arrays that broadcast, as a flat array for each, and which one each element has."""
+    own = np.zeros((), np.intp)
+    for array in arrays:
+        distinct, index = np.unique(array, return_inverse=True)
+        combined = np.asarray(own * len(distinct) + index.reshape(array.shape))
+        _, first, index = np.unique(combined, return_index=True, return_inverse=True)
+        own = index.reshape(combined.shape)
+    return [np.broadcast_to(array, own.shape).flat[first] for array in arrays], own
+
+
 def varying_axes(array: Array, rank: int) -> set[int]:
     return {axis for axis, length in enumerate(with_rank(array, rank).shape) if length != 1}
