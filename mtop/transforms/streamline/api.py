@@ -14,7 +14,7 @@ from mtop.graph.load import ModelLike, load, source_name
 from mtop.graph.values import dims, show_shape
 from mtop.kernels.base import MtopError, about
 from mtop.transforms.streamline import labels
-from mtop.transforms.streamline.hardware import Hardware
+from mtop.transforms.streamline.hardware import Hardware, with_split_sizes
 from mtop.transforms.streamline.leftovers import Leftover, leftovers, reasons_to_stay
 from mtop.transforms.streamline.lengths import Lengths
 from mtop.transforms.streamline.spelling import spell_out
@@ -56,6 +56,7 @@ def streamlined(
     with about(source_name(model)), np.errstate(all="ignore"):
         if lower:
             _require_fixed_samples(loaded)
+            loaded = with_split_sizes(loaded, default_axis)
         lengths = Lengths(loaded)
         result = lengths.model
         labels.forget(result)

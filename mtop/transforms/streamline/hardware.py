@@ -4,13 +4,23 @@ import math
 from typing import Any
 
 import numpy as np
+import onnx.version_converter
 import onnx_ir as ir
 
 from mtop.graph.datatypes import ANNOTATIONS, bit_width, integer_range, label, set_label
 from mtop.graph.edit import Editor
-from mtop.graph.load import QONNX
-from mtop.graph.values import attribute, constant, operand, optional_operand, rank, sole_reader, static_shape
-from mtop.kernels.base import Array
+from mtop.graph.load import QONNX, load
+from mtop.graph.values import (
+    attribute,
+    constant,
+    operand,
+    optional_operand,
+    rank,
+    sole_reader,
+    standard_op,
+    static_shape,
+)
+from mtop.kernels.base import Array, MtopError
 from mtop.ops.axis import layout_for
 from mtop.ops.kinds import Elementwise, Join, Move, Pool, Product, kind_of
 from mtop.ops.kinds.windows import Windows
@@ -24,10 +34,16 @@ from mtop.transforms.streamline.spelling import DEPTHWISE
 
 _LAYOUT, _SPARSITY = "tensor_layout", "tensor_sparsity"
 _LARGEST_POOL_MATRIX = 1 << 26
+_SIZES_AS_INPUT = 13  # the first opset whose Split takes them so
 
 
 def _shape(value: ir.Value) -> tuple[int, ...]:
     return static_shape(value) or ()
+
+
+def _places(node: ir.Node) -> tuple[int, ...]:
+    """The height and width of what a convolution or pool gives."""
+    return (*_shape(node.outputs[0])[2:], 1, 1)[:2]
 
 
 def _mark_channels_last(*tensors: ir.Value) -> None:
@@ -36,6 +52,19 @@ def _mark_channels_last(*tensors: ir.Value) -> None:
         size = rank(tensor) or 0
         if 2 <= size <= 4:
             labels.annotate(tensor, _LAYOUT, list(layout_for(size - 1, size)))
+
+
+def with_split_sizes(model: ir.Model, default_axis: int | None) -> ir.Model:
+    """FINN needs the sizes of a Split as an input, so a model that has one moves to an opset in which they are."""
+    if model.opset_imports[""] >= _SIZES_AS_INPUT or not any(standard_op(node) == "Split" for node in model.graph):
+        return model
+    try:
+        newer = load(onnx.version_converter.convert_version(ir.to_proto(model), _SIZES_AS_INPUT), default_axis)
+    except RuntimeError as error:
+        raise MtopError(f"FINN needs opset {_SIZES_AS_INPUT} for a Split, and onnx cannot convert to it") from error
+    for new, old in zip(newer.graph.inputs, model.graph.inputs, strict=True):
+        labelled_as(new, old)
+    return newer
 
 
 class Hardware:
@@ -129,7 +158,7 @@ class Hardware:
         node, y = kind.node, kind.node.outputs[0]
         inputs = [x for x in node.inputs if x is not None]
         tensors = [x for x in inputs if x.const_value is None]
-        is_arithmetic = isinstance(kind, Join) or (kind.broadcasts and not node.domain and labels.is_integer(y))
+        is_arithmetic = isinstance(kind, Join) or (kind.broadcasts and not node.domain)
         if not is_arithmetic or not tensors or any(rank(x) != rank(y) for x in tensors):
             return None
         axes = self._axes_for(*tensors)
@@ -154,7 +183,7 @@ class Hardware:
             padded = add_patches(self._editor, self._image(move.x), matrices.as_window(windows))
             return [Placed(padded, IMAGES[rank(move.x)])]
         axes = self._axes_for(move.x)
-        changes = _on_other_axes(move, axes, self._editor.opset)
+        changes = _on_other_axes(move, axes)
         if changes is None:
             return None
         x, (inputs, stated) = self._layouts.arranged(move.x, axes), changes
@@ -220,48 +249,35 @@ class Hardware:
         if weights.shape[:2] == (product.groups, 1) and (weights == 1).all() and (y := self._window_sums(x, windows)):
             return Placed(y, axes)
         taps = matrices.by_taps(weights.reshape(*weights.shape[:2], *windows.kernel), product.groups)
-        if max(windows.spreads) > 1 or min(*windows.before, *windows.after) < 0:
-            return Placed(self._transposed(product.node, x, taps, windows), axes)
         return Placed(self._convolve(product.node, x, taps, windows, axes), axes)
 
     def _convolve(self, node: ir.Node, x: ir.Value, taps: Array, windows: Windows, axes: Axes) -> ir.Value:
-        taps, windows = matrices.without_idle_taps(taps, windows, _shape(x)[1:3])
-        if any(n == 1 and b + a for n, b, a in zip(_shape(x)[1:3], windows.before, windows.after, strict=True)):
-            x, windows = self._padded_by_joins(x, windows), windows._replace(before=(0, 0), after=(0, 0))
+        """All places of a block are computed and thresholded as channels, and only then set apart."""
+        places = _places(node)
+        taps, windows = matrices.by_blocks(taps, windows, _shape(x)[1:3], places)
         if windows.padded or max(*windows.kernel, *windows.strides) > 1:
             x = labelled_as(add_patches(self._editor, x, matrices.as_window(windows)), x)
-        return self._multiply(node, x, taps.reshape(-1, taps.shape[3]), axes)
+        y = self._multiply(node, x, taps.reshape(math.prod(taps.shape[:3]), -1), axes)
+        if _shape(y)[1:3] == places:
+            return y
+        threshold, (rows, columns) = ThresholdNode.of(sole_reader(node.outputs[0])), taps.shape[3:5]
+        if not threshold or threshold.table is None or threshold.node not in self._written or axis_of(threshold) != 1:
+            return self._set_apart(y, rows, columns, places)
+        copies = rows * columns if len(threshold.table) > 1 else 1
+        table = labelled_as(self._editor.constant(np.tile(threshold.table, (copies, 1))), operand(threshold.node, 1))
+        y = self._set_apart(self._threshold(threshold.node, y, table), rows, columns, places)
+        self._place(threshold.node, [Placed(y, axes)])
+        return y
 
-    def _padded_by_joins(self, x: ir.Value, windows: Windows) -> ir.Value:
-        """qonnx's Im2Col refuses to pad an axis of length 1."""
-        for axis, before, after in zip((1, 2), windows.before, windows.after, strict=True):
-            if before + after:
-                zeros = labelled_as(self._editor.mul(self._editor.gather(x, [0], axis), 0), x)
-                x = labelled_as(self._editor.concat([*[zeros] * before, x, *[zeros] * after], axis), x)
-        return x
-
-    def _transposed(self, node: ir.Node, x: ir.Value, taps: Array, windows: Windows) -> ir.Value:
-        """All places of a block are computed and thresholded as channels, and only then set apart."""
-        layouts, old = self._layouts, node.outputs[0]
-        places, (rows, columns), axes = (*_shape(old)[2:], 1)[:2], windows.spreads, IMAGES[rank(old)]
-        y = self._convolve(node, x, *matrices.by_phases(taps, windows, _shape(x)[1:3], places), axes)
-        threshold = ThresholdNode.of(sole_reader(old))
-        if threshold and threshold.table is not None and threshold.node in self._written and axis_of(threshold) == 1:
-            copies = rows * columns if len(threshold.table) > 1 else 1
-            table = self._editor.constant(np.tile(threshold.table, (copies, 1)))
-            y = self._threshold(threshold.node, y, labelled_as(table, operand(threshold.node, 1)))
-        else:
-            threshold = None
-        batch, height, width, _ = _shape(y)
+    def _set_apart(self, y: ir.Value, rows: int, columns: int, places: tuple[int, ...]) -> ir.Value:
+        batch, height, width, block = _shape(y)
         if rows > 1 and width > 1:
-            y = layouts.reshape(y, [batch, height, width, rows, columns * taps.shape[3]])
-            y = layouts.transpose(y, [0, 1, 3, 2, 4])
-        y = layouts.reshape(y, [batch, height * rows, width * columns, taps.shape[3]])
+            y = self._layouts.reshape(y, [batch, height, width, rows, block // rows])
+            y = self._layouts.transpose(y, [0, 1, 3, 2, 4])
+        y = self._layouts.reshape(y, [batch, height * rows, width * columns, block // rows // columns])
         for axis, length in enumerate(places, 1):
             if _shape(y)[axis] > length:
                 y = labelled_as(self._editor.gather(y, np.arange(length), axis), y)
-        if threshold:
-            self._place(threshold.node, [Placed(y, axes)])
         return y
 
     def _pool(self, pool: Pool) -> Placed | None:
@@ -271,7 +287,7 @@ class Hardware:
         windows = matrices.in_two_dimensions(pool.windows or Windows.plain(shape[2:])._replace(strides=shape[2:]))
         x, axes, y = self._image(pool.x), IMAGES[len(shape)], None
         if pool.takes == "max":
-            y = self._max_pool(x, windows, (*_shape(pool.node.outputs[0])[2:], 1, 1)[:2])
+            y = self._max_pool(x, windows, _places(pool.node))
         elif pool.takes == "sum":
             y = self._window_sums(x, windows)
             if y is None and math.prod(shape[1:]) * shape[1] <= _LARGEST_POOL_MATRIX:
@@ -329,15 +345,14 @@ def _as_padding(move: Move) -> Windows | None:
     return matrices.in_two_dimensions(Windows.plain((1,) * (size - 2))._replace(before=before[2:], after=after[2:]))
 
 
-def _on_other_axes(move: Move, axes: Axes, opset: int) -> tuple[list[Any], dict[str, Any]] | None:
+def _on_other_axes(move: Move, axes: Axes) -> tuple[list[Any], dict[str, Any]] | None:
     """The further inputs and the attributes with which a move does the same to a rearranged tensor."""
     node, size = move.node, rank(move.x) or 0
     stated: dict[str, Any] = dict(node.attributes)
-    if len(node.outputs) > 1:  # only Split has several
+    if node.op_type == "Split":
         axis = attribute(node, "axis", 0) % size
         sizes = [_shape(y)[axis] for y in node.outputs]
-        as_input = opset >= 13
-        return [np.array(sizes, np.int64)] * as_input, {"axis": axes.index(axis), "split": None if as_input else sizes}
+        return [np.array(sizes, np.int64)], {"axis": axes.index(axis)}
     if move.resizes and "axes" not in stated and len(node.inputs) > 1 and move.is_static:
 
         def on_axes(data: Array | None) -> Array | None:

@@ -58,7 +58,10 @@ class Layouts:
             del shape[own.index(None)]
             x, own = self.reshape(x, shape), tuple(axis for axis in own if axis is not None)
         elif None in wanted and None not in own:
-            x, own = self.reshape(x, [*shape, 1]), (*own, None)
+            x = self._arrange(x, own, tuple(axis for axis in wanted if axis is not None))
+            shape = list(static_shape(x) or ())
+            shape.insert(wanted.index(None), 1)
+            return self.reshape(x, shape)
         return x if own == wanted else self.transpose(x, [own.index(axis) for axis in wanted])
 
     def reshape(self, x: ir.Value, shape: list[int]) -> ir.Value:

@@ -13,7 +13,7 @@ from mtop.graph.edit import Editor
 from mtop.graph.values import attribute, inverse, operand, rank, static_shape
 from mtop.kernels.base import Array
 from mtop.ops.kinds import Move, Pool, Product
-from mtop.ops.kinds.broadcast import compressed, varying_axes, with_rank
+from mtop.ops.kinds.broadcast import combinations, compressed, varying_axes, with_rank
 from mtop.transforms.context import Declined, write_threshold
 from mtop.transforms.streamline import labels
 from mtop.transforms.streamline.coded import Coded, add_line
@@ -48,10 +48,11 @@ def write_layer(draft: Draft, layer: Layer, root: Coded, stairs: Stairs) -> Code
         gain, offset = (compressed(array[layer.rows]) for array in line)
         if not draft.lengths.vary(layer.value, gain, offset):
             return root.through(Operand(layer.root, gain, offset))
-    site, keys = _site(draft, root, layer.rows, through_pools=layer.curve.is_monotonic)
+    (curve_rows, gains, offsets), rows = combinations(layer.rows, root.gain, root.offset)
+    site = _site(draft, root.tensor, compressed(rows), through_pools=layer.curve.is_monotonic)
     if not site.moves and draft.lengths.vary(layer.value, site.rows):
         raise Declined("its thresholds would depend on the length of a free axis")
-    jumps = Jumps.of(stairs).take(keys[:, 0].astype(np.intp)).of_coded(keys[:, 1:2], keys[:, 2:], whole)
+    jumps = Jumps.of(stairs).take(curve_rows).of_coded(gains[:, None], offsets[:, None], whole)
     if site.x not in draft.unshared_sums and not site.moves and (jumps.signs < 0).any():
         signs = jumps.signs
         site = site._replace(x=add_line(draft.editor, site.x, signs[site.rows, 0]))
@@ -66,33 +67,20 @@ def write_layer(draft: Draft, layer: Layer, root: Coded, stairs: Stairs) -> Code
     y = _thresholds(draft, layer, site, jumps, coding.step, labels.of_range(*ends))
     for moved in site.moves:
         y = draft.mover.repeat(moved, y)
-    rows = _keyed(root, layer.rows)[1] if site.moves else site.rows
     gain, offset = signs / coding.factor, mirror - signs * coding.shift
     return Coded(y, compressed(gain[rows, 0]), compressed(offset[rows, 0]))
 
 
-def _keyed(root: Coded, rows: Array) -> tuple[Array, Array]:
-    """Each distinct (row, gain, offset), and which of them each element has."""
-    columns = [np.unique(array, return_inverse=True) for array in (rows, root.gain, root.offset)]
-    indices = [index.reshape(a.shape) for (_, index), a in zip(columns, (rows, root.gain, root.offset), strict=True)]
-    lengths = [len(distinct) for distinct, _ in columns]
-    combined = np.asarray(np.ravel_multi_index(np.broadcast_arrays(*indices), lengths))
-    used, own = np.unique(combined, return_inverse=True)
-    keys = [distinct[index] for (distinct, _), index in zip(columns, np.unravel_index(used, lengths), strict=True)]
-    return np.stack(keys, axis=1), compressed(own.reshape(combined.shape))
-
-
-def _site(draft: Draft, root: Coded, rows: Array, through_pools: bool) -> tuple[_Site, Array]:
+def _site(draft: Draft, x: ir.Value, rows: Array, through_pools: bool) -> _Site:
     """Directly behind the product, if only moves and pools stand between. Also wherever rows need one axis only."""
-    keys, own = _keyed(root, rows)
-    best = site = _Site(root.tensor, own, [])
+    best = site = _Site(x, rows, [])
     while True:
         kind = draft.facts.kind(site.x.producer())
         pools = through_pools and isinstance(kind, Pool) and kind.picks_one
         if not (pools or (isinstance(kind, Move) and kind.fill is None)):
-            return best, keys
+            return best
         if (earlier := carried_back(site.rows, site.x)) is None:
-            return best, keys
+            return best
         assert kind is not None
         site = _Site(operand(kind.node, 0), earlier.astype(np.intp), [site.x, *site.moves])
         if _axis_count(site) <= 1 and (site.x in draft.unshared_sums or _axis_count(best) > 1):
@@ -109,10 +97,10 @@ def _coding(draft: Draft, layer: Layer, x: ir.Value, low: float, high: float) ->
     shift = wish.shift if wish.shift is not None else own or 0.0
     factor = 1.0 if shift.is_integer() else 2.0
     is_bipolar = (factor * (low + shift), factor * (high + shift)) == (-1, 1) and factor == 2
-    if draft.for_hardware and high - low <= 1 and wish.shift is None and not wish.meets_weights:
-        return _Coding(1, -low)
     if is_bipolar and (not draft.for_hardware or _takes_bipolar(draft, x, wish)):
         return _Coding(2, shift, step=2)
+    if draft.for_hardware and high - low <= 1 and wish.shift is None and not wish.meets_weights:
+        return _Coding(1, -low)
     wanted, plain = labels.of_range(factor * (low + shift), factor * (high + shift)), labels.of_range(low, high)
     is_wider = (bit_width(wanted) or math.inf) > (bit_width(plain) or math.inf)
     return _Coding(1, 0) if is_wider and wish.shift is None else _Coding(factor, shift)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -42,37 +43,41 @@ def is_depthwise(matrix: Array, kernel: tuple[int, ...]) -> bool:
     return bool(np.count_nonzero(own) == np.count_nonzero(matrix))
 
 
-def by_phases(
+class _Axis(NamedTuple):
+    """A plain window along one axis, which gives a block of several places of the result at once."""
+
+    block: int
+    taps: dict[tuple[int, int], int]  # by place in the block and old tap: the new tap
+    geometry: tuple[int, int, int, int, int]  # kernel, stride, dilation, and padding before and after
+
+
+def _plain_axis(windows: Windows, axis: int, length: int, places: int) -> _Axis:
+    kernel, stride, dilation, before, after, spread = (numbers[axis] for numbers in windows[:6])
+    if length > 1 and spread == 1 and min(before, after) >= 0:
+        return _Axis(1, {(0, tap): tap for tap in range(kernel)}, (kernel, stride, dilation, before, after))
+    block = spread if length > 1 else places
+    pairs = itertools.product(range(block), range(kernel))
+    spots = {(place, tap): place * stride + tap * dilation - before for place, tap in pairs}
+    if length == 1:  # qonnx refuses to pad such an axis
+        return _Axis(block, {pair: 0 for pair, spot in spots.items() if spot == 0}, (1, 1, 1, 0, 0))
+    reads = {pair: spot // spread for pair, spot in spots.items() if spot % spread == 0}
+    spare = length - math.ceil(places / spread)
+    first, last = min([0, *reads.values()]), max([spare, *reads.values()])
+    taps = {pair: read - first for pair, read in reads.items()}
+    return _Axis(block, taps, (last - first + 1, 1, 1, -first, last - spare))
+
+
+def by_blocks(
     taps: Array, windows: Windows, lengths: tuple[int, ...], places: tuple[int, ...]
 ) -> tuple[Array, Windows]:
-    """A transposed convolution as a plain one, whose outputs are (row, column, channel) of a block of the result.
+    """Any convolution as a plain one, with weights of shape (height, width, inputs, rows, columns, outputs).
 
-    `lengths` are those of the input, and `places` those of the result. No product with an inserted zero is left.
+    Each of its windows gives a block of so many rows and columns of the result, so a transposed convolution needs no
+    inserted zeros. `lengths` are those of the input, and `places` those of the result.
     """
-    reads, kernel, before, after = [], [], [], []
-    for axis, (spread, length) in enumerate(zip(windows.spreads, lengths, strict=True)):
-        pairs = itertools.product(range(spread), range(windows.kernel[axis]))
-        spots = {(phase, tap): phase + tap * windows.dilations[axis] - windows.before[axis] for phase, tap in pairs}
-        reads.append({pair: spot // spread for pair, spot in spots.items() if spot % spread == 0})
-        spare = length - math.ceil(places[axis] / spread)
-        before.append(-min(0, *reads[-1].values()))
-        after.append(max(spare, *reads[-1].values()) - spare)
-        kernel.append(before[-1] + after[-1] + spare + 1)
-    result = np.zeros((*kernel, taps.shape[2], *windows.spreads, taps.shape[3]), taps.dtype)
-    for ((row, i), down), ((column, j), across) in itertools.product(*(found.items() for found in reads)):
-        result[down + before[0], across + before[1], :, row, column] = taps[i, j]
-    plain = Windows.plain(kernel)._replace(before=tuple(before), after=tuple(after))
-    return result.reshape(*result.shape[:3], -1), plain
-
-
-def without_idle_taps(taps: Array, windows: Windows, lengths: tuple[int, ...]) -> tuple[Array, Windows]:
-    """qonnx refuses to pad an axis of length 1. If there is one window along it, only one tap meets the image."""
-    for axis, length in enumerate(lengths):
-        tap, misses = divmod(windows.before[axis], windows.dilations[axis])
-        room = windows.before[axis] + length + windows.after[axis] - windows.reaches[axis]
-        if length == 1 and room < windows.strides[axis] and not misses and tap < windows.kernel[axis]:
-            taps = taps.take([tap], axis)
-            fields = zip(windows[:5], (1, 1, 1, 0, 0), strict=True)
-            kernel, strides, dilations, before, after = ((*f[:axis], n, *f[axis + 1 :]) for f, n in fields)
-            windows = Windows(kernel, strides, dilations, before, after, windows.spreads)
-    return taps, windows
+    down, across = (_plain_axis(windows, axis, lengths[axis], places[axis]) for axis in (0, 1))
+    kernel, strides, dilations, before, after = zip(down.geometry, across.geometry, strict=True)
+    result = np.zeros((*kernel, taps.shape[2], down.block, across.block, taps.shape[3]), taps.dtype)
+    for ((row, i), new_i), ((column, j), new_j) in itertools.product(down.taps.items(), across.taps.items()):
+        result[new_i, new_j, :, row, column] = taps[i, j]
+    return result, Windows(kernel, strides, dilations, before, after, (1, 1))

@@ -9,7 +9,7 @@ from mtop.graph.datatypes import label, set_label
 from mtop.graph.edit import Editor
 from mtop.graph.values import dtype_of, operand, optional_operand, rank, static_shape
 from mtop.kernels.base import Array
-from mtop.ops.kinds import Move, Pool, kind_of
+from mtop.ops.kinds import Move, Pool, kind_of, only_reshapes
 from mtop.ops.kinds.broadcast import compressed_around_gaps, varying_axes
 
 
@@ -24,6 +24,9 @@ class Mover:
         """What the move or pool that gives y makes of x. Any padding is 0."""
         node = y.producer()
         assert node is not None
+        earlier = kind_of(x.producer())
+        if only_reshapes(node) and isinstance(earlier, Move) and earlier.keeps_order and earlier.x.shape == y.shape:
+            return earlier.x
         if (node, x) not in self._copies:
             self._copies[node, x] = self._copy(node, x)
         return self._copies[node, x].outputs[y.index() or 0]

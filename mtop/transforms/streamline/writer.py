@@ -10,7 +10,7 @@ from mtop.graph.datatypes import bit_width, set_label
 from mtop.graph.edit import Editor
 from mtop.graph.part import Part
 from mtop.graph.values import constant, dtype_of, operand, reads
-from mtop.ops.kinds import Rowwise
+from mtop.ops.kinds import Elementwise, Rowwise
 from mtop.ops.kinds.broadcast import compressed
 from mtop.ops.quantizers import add_whole
 from mtop.runtime.lowering import freeze_constants
@@ -22,7 +22,7 @@ from mtop.transforms.streamline.lengths import Lengths
 from mtop.transforms.streamline.levels import TOO_MANY, write_layer
 from mtop.transforms.streamline.moves import Mover
 from mtop.transforms.streamline.polynomials import is_polynomial, write_polynomial
-from mtop.transforms.streamline.restarts import is_lookup, restarts_of
+from mtop.transforms.streamline.restarts import lookup_of, restarts_of
 from mtop.transforms.streamline.wishes import wishes_of
 
 _MOST_UNQUANTIZED_LEVELS = 1 << 10  # of a layer that is no step function, such as a Relu of integers
@@ -73,7 +73,7 @@ class Writer:
     def _by_rule(self, term: Term) -> Coded | None:
         if isinstance(term, Layer):
             try:
-                return self._lookup(term) if is_lookup(term) else self._layer(term)
+                return self._lookup(term, lookup) if (lookup := lookup_of(term)) else self._layer(term)
             except Declined as reason:
                 self.declined[term.bend.node] = str(reason)
                 return None
@@ -129,11 +129,14 @@ class Writer:
             start = write_polynomial(self._draft, moved, [start])
         return write_layer(self._draft, layer, start, stairs)
 
-    def _lookup(self, layer: Layer) -> Coded:
-        node, held = layer.bend.node, layer.held
-        if layer.value.producer() is not node:
-            raise Declined("it follows a lookup")
-        numbers = np.rint((np.asarray(constant(node.inputs[0])) - held.bias) / held.scale)
+    def _lookup(self, layer: Layer, lookup: Elementwise) -> Coded:
+        node, held, curve = lookup.node, layer.held, layer.curve
+        entries = np.asarray(constant(node.inputs[0]))
+        if layer.value.producer() is node:
+            numbers = np.rint((entries - held.bias) / held.scale)
+        else:
+            rows = np.broadcast_to(layer.rows, layer.shape).reshape(-1, entries[0].size)[0]
+            numbers = curve.at(rows, curve.root_at(rows, np.arange(len(entries)))).T.reshape(entries.shape)
         table = self._draft.editor.constant(numbers + 0, np.float32)
         y = self._draft.editor.copy(node, [table, node.inputs[1]])
         for value in (table, y):
