@@ -52,6 +52,10 @@ class _Intervals(NamedTuple):
     ends: Array  # two keys each
     values: Array  # at those
 
+    def where(self, chosen: Array) -> "_Intervals":
+        places = np.flatnonzero(chosen)  # much faster than a mask on each field
+        return _Intervals(*(field.take(places, axis=0) for field in self))
+
 
 def differ(a: Array, b: Array) -> Array:
     """NaN equals NaN, and -0 equals 0."""
@@ -75,11 +79,11 @@ def tabulate(
     while todo:
         part = todo.pop()
         width, changes = part.ends[:, 1] - part.ends[:, 0], differ(*part.values.T)
-        jumps.append(_Intervals(*(field[changes & (width <= 1)] for field in part)))
+        jumps.append(part.where(changes & (width <= 1)))
         is_open = changes & (width > 1)
         if may_vary is not None and len(unsure := np.flatnonzero(~changes & (width > 1))):
             is_open[unsure] = may_vary(part.rows[unsure], *grid.points(part.ends[unsure]).T)
-        part = _Intervals(*(field[is_open] for field in part))
+        part = part.where(is_open)
         found, splits = found + len(jumps[-1].rows), splits + len(part.rows)
         if found + len(part.rows) > most or splits > min(_MOST_SPLITS, 64 * most):
             return None

@@ -79,15 +79,12 @@ class Trace:
 
     def plan(self, scale: Array, bias: Array, gives_whole: bool, rows: Array | None = None) -> tuple[Curve, Array]:
         """The curve that gives `(value - bias) / scale`, with only the rows in use, and each element's row of it."""
-        spelled, scales, biases = np.broadcast_arrays(self.rows if rows is None else rows, scale, bias)
-        here = spelled != ELSEWHERE
         # Elements that share a row share their value, so they can differ in scale only where they vary at all.
-        keys = np.stack([array[here] for array in (spelled, scales, biases)], axis=1).astype(np.float64)
-        distinct, numbers = np.unique(keys, axis=0, return_inverse=True)
-        own = np.full(spelled.shape, ELSEWHERE)
-        own[here] = numbers.ravel()
-        columns = compressed(distinct[:, 1]), compressed(distinct[:, 2])
-        return Curve(self.link, distinct[:, 0].astype(np.intp), *columns, gives_whole), own
+        (used, scales, biases), own = combinations(self.rows if rows is None else rows, scale, bias)
+        here = used != ELSEWHERE
+        columns = compressed(scales[here]), compressed(biases[here])
+        numbers = np.where(here, np.cumsum(here) - 1, ELSEWHERE)
+        return Curve(self.link, used[here].astype(np.intp), *columns, gives_whole), np.asarray(numbers[own])
 
     def layer(self, value: ir.Value, held: Scaled) -> Layer:
         assert self.bend is not None

@@ -38,12 +38,13 @@ def compressed_around_gaps(array: Array) -> Array:
 
 def combinations(*arrays: Array) -> tuple[list[Array], Array]:
     """The distinct combinations of arrays that broadcast, as a flat array for each, and which one each element has."""
-    own = np.zeros((), np.intp)
-    for array in arrays:
+    own, first = np.zeros((), np.intp), np.zeros(1, np.intp)
+    for array in (array for array in arrays if array.size > 1):
         distinct, index = np.unique(array, return_inverse=True)
         combined = np.asarray(own * len(distinct) + index.reshape(array.shape))
         _, first, index = np.unique(combined, return_index=True, return_inverse=True)
         own = index.reshape(combined.shape)
+    own = with_rank(own, max(array.ndim for array in arrays))
     return [np.broadcast_to(array, own.shape).flat[first] for array in arrays], own
 
 
