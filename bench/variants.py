@@ -99,6 +99,7 @@ SHAPES = (
     Shape("7x7 of an image, pool", (224, 224), 3, 64, square(7, 2, 3), 255, pool=square(3, 2, 1)),
     Shape("5x3, dilated", (33, 31), 24, 40, Window((5, 3), (1, 2), (2, 3), (4, 1, 0, 3)), shortcut="sums"),
     Shape("1x1, narrow", (112, 112), 32, 64, ONE),
+    Shape("1x1, shortcut", (56, 56), 64, 256, ONE, shortcut="levels"),
     Shape("1x1, wide", (14, 14), 512, 512, ONE),
     Shape("depthwise, narrow", (112, 112), 32, 32, SAME, depthwise=True),
     Shape("depthwise, wide", (14, 14), 512, 512, SAME, depthwise=True),

@@ -14,6 +14,7 @@ from mtop.kernels.product.windows import Window
 
 _REGISTERS = 32 if VECTOR_BYTES == 64 or has("dotprod") else 16
 _MOST_PLACES = 8  # each takes a general register
+_MOST_WINOGRAD_SUMS = 16  # in a tile, so that those of all positions stay in the first-level cache
 _BAND_BYTES = 160 << 10  # well within a second-level cache
 _MOST_BAND_PLACES = 2048  # each has entries in tables
 _BYTES_PER_CYCLE, _FINISH_CYCLES, _WINOGRAD_CYCLES = 32, 2, 40
@@ -133,7 +134,7 @@ def _tile_cost(tile: Tile, places: int) -> float:
     """In products of one place by one vector. A small tile waits for loads, and for its own results."""
 
     def cost(count: int) -> float:
-        return max(count * tile.vectors, 8) + 0.25 * (count + 2 * tile.vectors)
+        return max(count * tile.vectors, 8) + 0.25 * (count + 3 * tile.vectors)
 
     whole, left = divmod(places, tile.places)
     return whole * cost(tile.places) + (left * cost(1) if left <= MOST_SINGLES or not whole else cost(tile.places))
@@ -146,6 +147,7 @@ def _tile(method: Method, outputs: int, places: int) -> Tile:
     inner, tiles = method.inner, []
     for vectors in range(1, 5):
         spare = _REGISTERS - vectors * inner.weight_words - (1 if inner.kind == "bytes" else 2)
+        spare = min(spare, _MOST_WINOGRAD_SUMS) if method.scheme == "winograd" else spare
         most = min(_MOST_PLACES, spare // (vectors * inner.planes))
         tiles += [Tile(count, vectors) for count in range(most, max(most - 3, 0), -1)]
     return min(tiles, key=lambda tile: parts(outputs, tile.vectors * LANES) * _tile_cost(tile, places))

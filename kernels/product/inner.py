@@ -48,7 +48,7 @@ class Inner(NamedTuple):
     @property
     def cycles(self) -> float:
         """Roughly, for one word in each lane."""
-        return {"planes": 0.95 * self.planes, "pairs": 0.6}.get(self.kind, 0.5)
+        return {"planes": 0.95 * self.planes, "pairs": 0.6, "shorts": 0.55}.get(self.kind, 0.5)
 
     def pack(self, weights: Array) -> tuple[Array, Array]:
         """(..., whole words of channels) as (..., words, `weight_words`) int32, and what each sum must start from."""

@@ -16,6 +16,7 @@ from mtop.kernels.product.finish import Finish, emit_finish
 from mtop.kernels.product.inner import PLANE_BYTES, Inner, widened
 from mtop.kernels.product.lanes import LANES, WORDS, in_channel_order, interleaved, narrowed, split
 
+_LEAD_PIXELS = 12
 MOST_SINGLES = 2  # more places left over than this are done as a whole tile, which overlaps the one before
 
 
@@ -146,6 +147,8 @@ class _Block:
     def write(self, pixels: Sequence[Term], sums: Sequence[Term]) -> None:
         code, p = self.code, self.p
         starts = [self.shortcut + pixel * p.outputs for pixel in pixels if self.finish.shortcut]
+        for start in starts:  # a block's pixels lie too far apart for the processor to see this coming
+            code.prefetch(start + _LEAD_PIXELS * p.outputs)
         shortcuts = [split(code.load_some(start, self.vectors * LANES, self.channels)) for start in starts]
         columns = []
         for k in range(self.vectors):

@@ -74,15 +74,15 @@ class _Sweep:
         self.pending[y], threshold = found, ThresholdNode.of(y.producer())
         # Sums past 2^24 reach their thresholds exactly only within the layer.
         after_wide_sums = threshold and not found.ops and not self.facts[operand(threshold.node, 0)].exact
-        if self.readers[y] < 2 and not after_wide_sums:
-            return
-        if (stored := self.stored(y)) is None:
-            del self.pending[y]
-            return
-        self.pending[y] = stored
-        self.ends.add(y)
-        if threshold and threshold.scale > 0 and y not in self.from_floats:  # no -0 is lost on the way through codes
+        forks = self.readers[y] > 1
+        stored = self.stored(y) if forks or after_wide_sums else None
+        if stored and threshold and threshold.scale > 0 and y not in self.from_floats:  # so codes lose no -0
             self.replace(y, stored)
+        if forks and stored:
+            self.pending[y] = stored
+            self.ends.add(y)
+        elif forks:
+            del self.pending[y]
 
     def replace(self, y: ir.Value, found: Pending) -> None:
         name = name_of(y)
