@@ -102,6 +102,7 @@ SHAPES = (
     Shape("1x1, shortcut", (56, 56), 64, 256, ONE, shortcut="levels"),
     Shape("1x1, wide", (14, 14), 512, 512, ONE),
     Shape("depthwise, narrow", (112, 112), 32, 32, SAME, depthwise=True),
+    Shape("depthwise, 5x5, few channels", (61, 61), 12, 12, square(5, 1, 2), depthwise=True, pool=square(2, 2)),
     Shape("depthwise, wide", (14, 14), 512, 512, SAME, depthwise=True),
     Shape("depthwise, stride 2, 8 bits", (56, 56), 72, 72, square(3, 2, 1), 255, 127, 255, depthwise=True),
     Shape("one row, 2 bits", (1, 1), 1000, 1000, ONE, 3, 1, 3),

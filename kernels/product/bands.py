@@ -20,9 +20,9 @@ _FIELDS = (
     # The input, and its padding. A `height` of 0 stands for a matrix, all of whose rows make one image.
     "height width inputs pad_code pad_top pad_left pad_right row_stride",
     # The sums, and the result after the pool.
-    "sum_rows sum_columns outputs item_bytes steps rows columns",
+    "sum_rows sum_columns outputs place_channels item_bytes steps rows columns",
     "pool_height pool_width pool_down pool_across pool_top pool_left",
-    # One band: its rows at each step, and its places, which are pixels or Winograd's squares.
+    # One band: its rows at each step, and its places, of one pixel or a few.
     "band_rows band_sum_rows band_staged_rows pixel_bytes places sources corners first_pixels lift position_bytes",
     # One block: its channels and bytes, where in a place each word lies, and how fast to prefetch the next block.
     "blocks block_channels block_bytes constants weights_at words offsets run pace place_share threshold_rows",
@@ -38,6 +38,7 @@ def drive(code: Code, params: Term, shortcut: Term, x: Term, y: Term, size: Term
     height, sum_rows, rows = (is_matrix.pick(all_rows, n) for n in (p.height, p.sum_rows, p.rows))
     bands = (rows + p.band_rows - 1) // p.band_rows
     first, last = (at * (all_rows // rows * bands * p.blocks) // size for at in (begin, end))
+    level_bytes = p.block_channels.at_most(p.outputs)
     space = code.call(p.malloc, p.scratch_bytes + TABLE_ALIGNMENT)
     scratch = (space + (TABLE_ALIGNMENT - 1)) & -TABLE_ALIGNMENT
     with code.when(space.differs(0) & (first < last)):
@@ -59,7 +60,7 @@ def drive(code: Code, params: Term, shortcut: Term, x: Term, y: Term, size: Term
             for block in code.range((first - band * p.blocks).at_least(0), (last - band * p.blocks).at_most(p.blocks)):
                 channel = block * p.block_channels
                 to, levels, pools = results + channel * p.item_bytes, scratch + p.levels_at, p.pool.differs(0)
-                target, pitch = pools.pick(levels, to), pools.pick(p.block_channels, p.outputs * p.item_bytes)
+                target, pitch = pools.pick(levels, to), pools.pick(level_bytes, p.outputs * p.item_bytes)
                 code.call(p.block, params, block, source, p.places - missing, beside + channel, target, pitch, scratch)
                 with code.when(pools):
                     count = (p.outputs - channel).at_most(p.block_channels)
@@ -120,6 +121,6 @@ def pool(code: Code, params: Term, levels: Term, first_row: Term, to: Term, coun
             left, most = column * p.pool_across - p.pool_left, [code.zeros(_CODES)]
             for i in code.carry(most, top.at_least(0), (top + p.pool_height).at_most(p.sum_rows)):
                 for j in code.carry(most, left.at_least(0), (left + p.pool_width).at_most(p.sum_columns)):
-                    pixel = levels + (i * p.sum_columns + j) * p.block_channels
+                    pixel = levels + (i * p.sum_columns + j) * p.block_channels.at_most(p.outputs)
                     most[0] = most[0].intrinsic("umax", code.load(pixel, _CODES))
             code.store_some(to + (row * p.columns + column) * p.outputs, most[0], count)

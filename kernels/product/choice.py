@@ -1,6 +1,5 @@
 """Choosing a layer's method, tile and bands, by a rough model in cycles that only has to rank the choices."""
 
-import math
 from typing import NamedTuple
 
 from mtop.kernels.jit.cache import has
@@ -88,6 +87,13 @@ class Work(NamedTuple):
         apart = self.method.inner.kind == "planes" or self.layer.window.dilations[1] > 1
         return (kh * kw, inputs) if apart else (kh, kw * inputs)
 
+    @property
+    def place_size(self) -> tuple[int, int]:
+        """The pixels that are computed as one. Few depthwise channels fill their vectors with neighbours."""
+        if self.layer.depthwise and self.layer.window.strides[1] == 1:
+            return 1, max(1, min(VECTOR_BYTES // self.layer.inputs, self.sum_size[1]))
+        return (2, 2) if self.spreads else (1, 1)
+
     def sum_rows(self, band_rows: int) -> int:
         pool = self.layer.pool or POINT
         return min(self.sum_size[0], (band_rows - 1) * pool.strides[0] + pool.kernel[0])
@@ -97,18 +103,21 @@ class Work(NamedTuple):
         return (sum_rows - 1) * window.strides[0] + (window.kernel[0] - 1) * window.dilations[0] + 1
 
     def places(self, sum_rows: int) -> int:
-        return math.prod(parts(length, 2 if self.spreads else 1) for length in (sum_rows, self.sum_size[1]))
+        return parts(sum_rows, self.place_size[0]) * parts(self.sum_size[1], self.place_size[1])
 
-    def vector_cycles(self, places: float) -> float:
-        """For one vector of channels at so many places, with the loading of its weights."""
+    def block_cycles(self, tile: Tile, places: int) -> float:
+        """For one block of channels at so many places, with the loading of its weights."""
         words = self.runs[0] * parts(self.runs[1], self.method.inner.channels)
         each = words * self.method.inner.cycles + (
             _WINOGRAD_CYCLES + 4 * _FINISH_CYCLES if self.spreads else _FINISH_CYCLES
         )
-        return places * each + words * self.method.inner.weight_words * VECTOR_BYTES / _BYTES_PER_CYCLE
+        weight_bytes = words * self.method.inner.weight_words * tile.vectors * VECTOR_BYTES
+        return _tile_cost(tile, places) * each + weight_bytes / _BYTES_PER_CYCLE
 
     def cycles(self) -> float:
-        return self.vector_cycles(self.places(self.sum_size[0])) * parts(self.layer.outputs, LANES)
+        places = self.places(self.sum_size[0])
+        tile = _tile(self.method, self.layer.outputs, places)
+        return self.block_cycles(tile, places) * parts(self.layer.outputs, tile.vectors * LANES)
 
     def bands(self, threads: int) -> tuple[int, Tile]:
         """The rows in a band, and the tile, with which the busiest thread is done first."""
@@ -124,7 +133,7 @@ class Work(NamedTuple):
         for excess, band_rows, places in sorted(choices)[:6] + sorted(choices)[-1:]:
             tile = _tile(self.method, self.layer.outputs, places)
             count, blocks = parts(rows, -band_rows), parts(self.layer.outputs, tile.vectors * LANES)
-            each = tile.vectors * self.vector_cycles(_tile_cost(tile, places) / tile.vectors)
+            each = self.block_cycles(tile, places)
             staging = parts(count, threads) * (self.staged_rows(self.sum_rows(-band_rows)) * self.line_bytes) / 16
             costs.append(((parts(count * blocks, threads) * each + staging) * excess**0.1, -band_rows, tile))
         return min(costs)[1:]

@@ -42,14 +42,13 @@ class LayerLaunch(Launch):
         if layer.window == Window((height, width)) and not layer.depthwise:
             layer = layer._replace(weights=layer.weights.reshape(layer.outputs, 1, 1, -1), window=POINT)
             height = width = 1
-        is_matrix = layer.window == POINT and not layer.pool
+        is_matrix = layer.window == POINT and not layer.pool and not (layer.depthwise and width > 1)
         if is_matrix:
             height, width = max(count * height * width if count else _USUAL_COUNT, height * width), 1
         ways = [method] if method else methods(layer, height, width)
         work = self._work = min((Work(layer, height, width, way) for way in ways), key=Work.cycles)
         self.method, self.most_parts = work.method, threads
         self._band_rows, self.tile = work.bands(threads)
-        self._abreast = _pixels_abreast(work)
         self._kept: list[Array] = []
         fields = {"height": 0 if is_matrix else height, **self._geometry(), **self._band(), **self._blocks()}
         super().__init__(
@@ -78,12 +77,13 @@ class LayerLaunch(Launch):
             "pad_right": layer.window.pads[3],
             "row_stride": layer.window.strides[0],
             "sum_rows": self._work.sum_size[0],
-            "sum_columns": self._work.sum_size[1] // self._abreast,
-            "outputs": layer.outputs * self._abreast,
+            "sum_columns": self._work.sum_size[1],
+            "outputs": layer.outputs,
+            "place_channels": layer.outputs * self._work.place_size[1] if layer.depthwise else layer.outputs,
             "item_bytes": np.dtype(layer.result).itemsize,
             "steps": 0 if layer.thresholds is None else layer.thresholds.shape[1],
             "rows": rows,
-            "columns": columns // self._abreast,
+            "columns": columns,
             "pool": compile_code(bands.pool) if layer.pool else 0,
             "pool_height": pool.kernel[0],
             "pool_width": pool.kernel[1],
@@ -102,9 +102,8 @@ class LayerLaunch(Launch):
     def _band(self) -> dict[str, Any]:
         work, strides = self._work, self._work.layer.window.strides
         shape = work.sum_rows(self._band_rows), work.sum_size[1]
-        # At an odd length, Winograd's last square overlaps the one before it.
-        down, across = (np.minimum(np.arange(0, n, 2), n - 2) if work.spreads else np.arange(n) for n in shape)
-        across = across[:: self._abreast]
+        # The last place may overlap the one before it.
+        down, across = (np.minimum(np.arange(0, n, k), n - k) for n, k in zip(shape, work.place_size, strict=True))
         corners = np.add.outer(down * strides[0] * work.line_bytes, across * strides[1] * work.pixel_bytes).ravel()
         staged_rows, in_place = work.staged_rows(shape[0]), self._reads_in_place()
         sizes = {
@@ -189,14 +188,6 @@ class LayerLaunch(Launch):
         for number, target in enumerate(blocks):
             target[...] = table.take(range(number * channels, (number + 1) * channels), axis=0, mode="wrap").T
         return blocks
-
-
-def _pixels_abreast(work: Work) -> int:
-    """How many neighbours a depthwise product of few channels can treat as one pixel, to fill its vectors."""
-    layer = work.layer
-    if not layer.depthwise or layer.pool or layer.window.strides[1] > 1:
-        return 1
-    return max((n for n in range(1, VECTOR_BYTES // layer.inputs + 1) if work.sum_size[1] % n == 0), default=1)
 
 
 def _padded(array: Array, multiple: int) -> Array:

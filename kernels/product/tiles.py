@@ -71,7 +71,7 @@ class _Block:
         self.is_interleaved = stays_interleaved(method, finish)
         self.row_bytes = vectors * VECTOR_BYTES
         self.constants, self.channel = p.constants + number * p.block_bytes, number * p.block_channels
-        self.channels = (p.outputs - self.channel).at_most(p.block_channels)
+        self.channels = (p.place_channels - self.channel).at_most(p.block_channels)
 
     def row(self, address: Term, count: int = 1) -> list[Term]:
         return [self.code.load(address + k * VECTOR_BYTES, WORDS) for k in range(count * self.vectors)]
@@ -86,7 +86,8 @@ class _Block:
             sums = self.sums(sources, weights, p.offsets, ahead)
             if self.scheme == "depthwise" and not self.is_interleaved:
                 sums = [total for k in range(0, len(sums), 4) for total in in_channel_order(sums[k : k + 4])]
-            self.write([first + k for k in range(count)], sums)
+            pixels = [first + k for k in range(count)]
+            self.write([code.entry(p.first_pixels, k) for k in pixels] if self.scheme == "depthwise" else pixels, sums)
             return
         position_bytes = count * self.row_bytes
         for position in code.carry([], 0, winograd.POSITIONS):

@@ -76,7 +76,7 @@ def check(layer, x, beside=None, threads=3):
 
 def shrunk(shape):
     outputs = min(shape.outputs, 136)
-    size = min(shape.size[0], 13), min(shape.size[1], 10)
+    size = min(shape.size[0], 13), min(shape.size[1], 11)
     return shape._replace(size=size, inputs=min(shape.inputs, 136), outputs=outputs, count=min(shape.count + 1, 245))
 
 
