@@ -57,7 +57,7 @@ def block(
     singles = ((left <= MOST_SINGLES) | (places < tile.places)).pick(left, 0)
     for first in code.range(0, places - singles, tile.places):
         emitter.tile(source, first.at_most(places - tile.places), tile.places, scratch)
-    for place in code.range(places - singles, places) if tile.places > 1 else ():
+    for place in code.range(places - singles, places):
         emitter.tile(source, place, 1, scratch)
 
 
@@ -106,17 +106,11 @@ class _Block:
         """The sums of each place in turn, a vector at a time."""
         code, p, inner = self.code, self.p, self.inner
         totals, zero = self.row(weights) * len(sources), code.zeros(WORDS)
-
-        step = inner.weight_words * self.row_bytes
-        entries = 8 * (inner.channels if self.scheme == "depthwise" else 1)
+        rows, step = weights + self.row_bytes, inner.weight_words * self.row_bytes
+        entries = 8 * (inner.channels if self.scheme == "depthwise" else 1)  # bytes of `offsets` for each word
 
         def add_words(partial: list[Term], start: Term | int, stop: Term) -> list[Term]:
-            state = [
-                weights + self.row_bytes + start * step,
-                offsets + start * entries,
-                ahead + start * p.pace,
-                *partial,
-            ]
+            state = [rows + start * step, offsets + start * entries, ahead + start * p.pace, *partial]
             end = offsets + stop * entries
             with code.repeat(state, lambda: state[1] < end):
                 at, entry, coming = map(code.opaque, state[:3])
@@ -159,10 +153,8 @@ class _Block:
         for pixel, results in zip(pixels, zip(*columns, strict=True), strict=True):
             to = self.to + pixel * self.pitch
             if self.finish.result == "uint8":
-                levels = narrowed(code, results, self.is_interleaved)
-                code.store_some(
-                    to, levels.intrinsic("umin", p.steps.convert("trunc", I8).splat(levels.count)), self.channels
-                )
+                most = p.steps.convert("trunc", I8).splat(self.vectors * LANES)
+                code.store_some(to, narrowed(code, results, self.is_interleaved).intrinsic("umin", most), self.channels)
             else:
                 for k, result in enumerate(results):
                     code.store_some(to + k * VECTOR_BYTES, result, self.channels * 4 - k * VECTOR_BYTES)

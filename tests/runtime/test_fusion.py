@@ -116,6 +116,7 @@ def test_scales_biases_padding_and_groups(seed, scale, bias, groups, pad):
 BETWEEN = {
     "shortcut to sums": (2, "s = Sub(m, c) n = q.MultiThreshold(s, t)"),
     "shortcut to levels": (2, "a = q.MultiThreshold(c, t) b = Mul(a, signs) s = Add(b, m) n = q.MultiThreshold(s, t)"),
+    "shortcut before a fall": (2, "s = Add(c, m) f = Mul(s, signs) n = q.MultiThreshold(f, t)"),
     "shortcut alone": (2, "a = q.MultiThreshold(c, t) n = Add(a, m)"),
     "shortcut to a fork": (4, "a = q.MultiThreshold(c, t) s = Add(a, m) n = Sub(s, a)"),
     "two shortcuts": (2, "s = Add(c, m) r = Add(s, m) n = q.MultiThreshold(r, t)"),
@@ -135,6 +136,7 @@ BETWEEN = {
     "odd thresholds": (2, "n = q.MultiThreshold(c, odd)"),
     "thresholds twice": (2, "a = q.MultiThreshold(c, t) f = Mul(a, signs) n = q.MultiThreshold(f, t)"),
     "rounded arithmetic": (2, "a = Mul(c, real) b = Add(a, real) r = Relu(b) n = q.Quant(r, half, zero, four)"),
+    "normalization": (2, "a = BatchNormalization(c, gamma, gamma, gamma, variance) n = q.Quant(a, half, zero, four)"),
     "a curve that turns": (2, "a = Abs(c) n = q.MultiThreshold(a, t)"),
     "a factor for each pixel": (2, "a = Mul(c, pixels) n = q.MultiThreshold(a, t)"),
     "bipolar": (2, "a = Mul(c, signs) n = q.BipolarQuant(a, half)"),
@@ -156,6 +158,7 @@ def between(text, shape="1,4,7,6"):
     tables["odd"] = F([[np.nan, 3, -np.inf], [1e-30, -1e-30, np.inf], [3e38, -3e38, 0], [2, 2, -0.5]])
     factors = {"signs": F([1, -1, 2, -2]), "real": F([0.1, -0.07, 0, 0.3])}
     others = {"half": 0.5, "zero": 0, "four": 4, "double": [1, 1, 2, 2], "backwards": np.arange(4)[::-1].copy()}
+    others |= {"gamma": factors["real"], "variance": [4] * 4}
     columns = {name: factor.reshape(4, 1, 1) for name, factor in factors.items()}
     return graph(text, w=whole(4, 4, 3, 3), pixels=whole(7, 6), **tables, **columns, **others)
 
@@ -165,6 +168,16 @@ def test_between_two_products(name):
     layers, text = BETWEEN[name]
     ops = check(between(text), normal(1, 4, 7, 6))
     assert (ops["Conv"], ops["Layer"]) == (0, layers)
+
+
+@pytest.mark.parametrize(
+    ("pads", "absorbed"),
+    [([0, 0, 1, 0, 0, 0, 2, 1], True), ([0, 0, 1, -1, 0, 0, 0, 1], False), ([0, 1, 1, 0, 0, -1, 0, 0], False)],
+)
+def test_a_border_becomes_padding(pads, absorbed):
+    text = "(float[1,4,5,6] x) => (y) { m = q.MultiThreshold(x, t) p = Pad(m, pads, fill) y = Conv(p, w) }"
+    ops = check(graph(text, t=normal(4, 3), pads=np.int64(pads), fill=-0.5, w=whole(4, 4, 3, 3)), normal(1, 4, 5, 6))
+    assert (ops["Layer"], ops["Pad"]) == (1, not absorbed)
 
 
 def test_free_lengths():

@@ -10,13 +10,14 @@ import onnx_ir as ir
 from mtop.analysis.facts import Facts
 from mtop.analysis.units import grains, row_grains
 from mtop.analysis.weights import blocks
-from mtop.graph.values import dims, rank
+from mtop.graph.values import dims, rank, static_shape
 from mtop.kernels.base import Array, MtopError
 from mtop.kernels.product.finish import can_finish
 from mtop.kernels.product.layer import POINT, WIDEST_SUMS, Layer, totals
 from mtop.kernels.product.windows import Window
 from mtop.ops.kinds import Elementwise, Move, Product
 from mtop.ops.kinds.broadcast import varying_axes
+from mtop.ops.kinds.moves import PADDING
 from mtop.ops.kinds.windows import Windows
 from mtop.ops.windows import window_places
 from mtop.runtime.fusion.codes import Encoding
@@ -79,10 +80,26 @@ def _one_back(facts: Facts, r: Reading) -> Reading | None:
         return r._replace(x=kind.x, window=kind.patches, padding=kind.fill)
     if kind.patches and in_order and kind.patches._replace(pads=r.window.pads) == POINT:
         return r._replace(x=kind.x, window=r.window._replace(pads=kind.patches.pads), padding=kind.fill)
+    if kind.fill is not None and not any(r.window.pads) and not r.flattened and (pads := _border(kind, r)):
+        return r._replace(x=kind.x, window=r.window._replace(pads=pads), padding=kind.fill)
     before, after = dims(kind.x) or (), dims(r.x) or ()
     if kind.keeps_order and in_order and len(after) == 2 and math.prod(n or 0 for n in before[1:]) == after[1] > 1:  # type: ignore[operator]
         return r._replace(x=kind.x, order=list(range(len(before))), flattened=True)
     return None
+
+
+def _border(move: Move, r: Reading) -> tuple[int, ...] | None:
+    """The pads, if all that a move does is to set a border around the image that is read."""
+    if not move.pads or not move.is_static or len(r.order) != 4:
+        return None
+    picks, shape = move.picks(r.x).transpose(r.order), static_shape(move.x) or ()
+    image = np.arange(math.prod(shape), dtype=np.int32).reshape(shape).transpose(r.order)
+    _, top, left, _ = map(int, np.unravel_index((picks == 0).argmax(), picks.shape))
+    bottom, right = picks.shape[1] - image.shape[1] - top, picks.shape[2] - image.shape[2] - left
+    if min(bottom, right) < 0:
+        return None
+    bordered = np.pad(image, ((0, 0), (top, bottom), (left, right), (0, 0)), constant_values=PADDING)
+    return (top, left, bottom, right) if np.array_equal(bordered, picks) else None
 
 
 def _whole_weights(product: Product) -> tuple[Array, Array] | None:

@@ -162,12 +162,11 @@ class _Sweep:
         # Prefer to join a layer that is still open.
         terms.sort(key=lambda term: term[0] not in self.pending or self.pending[term[0]].only_copies)
         for (x, sign), (other, its_sign) in (terms, terms[::-1]):
-            if encoding := encoding_of(self.facts, other):
-                for own in (self.open_to_shortcut(x), None):
-                    if own := own or self.stored(x):
-                        beside = self.ordered(other, encoding, inverse(own.perm))
-                        if joined := own.plus(sign, beside, encoding, its_sign):
-                            return joined
+            if (encoding := encoding_of(self.facts, other)) is None:
+                continue
+            for own in filter(None, (start(x) for start in (self.open_to_shortcut, self.stored))):
+                if joined := own.plus(sign, self.ordered(other, encoding, inverse(own.perm)), encoding, its_sign):
+                    return joined
         return None
 
     def open_to_shortcut(self, x: ir.Value) -> Pending | None:
