@@ -186,7 +186,7 @@ class Curve:
             size = finite_size(*ends) + np.abs(self._offset[rows, None])
             slack = self._unit(self._start.dtype) * rounds * size + np.abs(self._gain[rows, None]) * noise
             results = [_widened((np.minimum(*ends), np.maximum(*ends)), slack, exact[0])]
-            is_tie = np.zeros(low.shape, bool)
+            is_tie = unknown = np.zeros(low.shape, bool)
             for step in self._steps:
                 operands, is_exact = (
                     step.given(results, rows),
@@ -198,10 +198,13 @@ class Curve:
                 else:
                     y, on_boundary = _through_step_function(step.op, operands, is_exact, unit)
                     is_tie, is_exact = is_tie | on_boundary, y[0] == y[1]
+                if np.isnan(y[0]).any():  # a step function may turn NaN into a number, and so hide a pole
+                    varies = functools.reduce(np.logical_or, (results[k][0] < results[k][1] for k in step.sources))
+                    unknown = unknown | (np.isnan(y[0]) & varies & (low < high))
                 results.append(y)
                 exact.append(is_exact)
-            ends = self._encoded(rows, results[-1][0]), self._encoded(rows, results[-1][1])
-            return Doubt(np.minimum(*ends), np.maximum(*ends), is_tie)
+            first, last = (np.where(unknown, np.nan, self._encoded(rows, end)) for end in results[-1])
+            return Doubt(np.minimum(first, last), np.maximum(first, last), is_tie)
 
     def _unit(self, dtype: DType) -> float:
         """A real root is tabulated at float32's resolution, whatever the graph's type."""

@@ -76,6 +76,7 @@ def tabulate(
     rows, ends = np.arange(len(limits)), grid.keys(limits)
     whole_range = _Intervals(rows, ends, function(rows, grid.points(ends)))
     todo, jumps, found, splits = [whole_range], [], 0, 0
+    most_splits = min(_MOST_SPLITS, most * (64 if grid.whole or may_vary is None else 2))
     while todo:
         part = todo.pop()
         width, changes = part.ends[:, 1] - part.ends[:, 0], differ(*part.values.T)
@@ -85,7 +86,7 @@ def tabulate(
             is_open[unsure] = may_vary(part.rows[unsure], *grid.points(part.ends[unsure]).T)
         part = part.where(is_open)
         found, splits = found + len(jumps[-1].rows), splits + len(part.rows)
-        if found + len(part.rows) > most or splits > min(_MOST_SPLITS, 64 * most):
+        if found + len(part.rows) > most or splits > most_splits:
             return None
         for begin in range(0, len(part.rows), _MOST_INTERVALS):
             todo.append(_split(function, grid, _Intervals(*(f[begin : begin + _MOST_INTERVALS] for f in part))))

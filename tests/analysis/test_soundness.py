@@ -117,3 +117,21 @@ def test_channels_that_a_move_spreads_over_an_image_keep_their_few_rows():
     )
     assert len(layer.curve.rows) == 8
     np.testing.assert_array_equal(layer.curve.at(rows, roots.reshape(-1, 1)).ravel(), run(model, x=x)[0].ravel())
+
+
+def test_a_quotient_that_is_no_number_at_one_point_is_tabulated_there():
+    model = graph(
+        """(float[7] x) => (float[7] y) {
+            whole = q.Quant(x, one, zero, bits)
+            copy = Identity(whole)
+            ratio = Div(whole, copy)
+            y = q.BipolarQuant(ratio, one)
+        }""",
+        one=1,
+        zero=0,
+        bits=8,
+    )
+    network, x = Network.of(model), np.float32([-200, -3, -0.6, 0, 0.4, 0.6, 200])
+    layer = whole_graph(network.model)[network.outputs[0]]
+    levels = layer.curve.stairs.at(layer.curve.rows, x[None])[0]
+    np.testing.assert_array_equal(2 * levels - 1, run(model, x=x)[0])
