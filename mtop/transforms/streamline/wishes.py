@@ -69,7 +69,7 @@ def _add_wishes(reader: Term, own: Wish, operand: Operand, wish: Wish) -> None:
         wish.refuses_bipolar |= own.refuses_bipolar
         wish.meets_signs |= own.meets_signs
         wish.meets_weights |= own.meets_weights
-        wish.shift = own.shift if wish.shift is None else wish.shift
+        wish.shift = own.shift if wish.shift is None and operand.is_plain else wish.shift
     if is_padded(reader) or isinstance(reader, Multiplied) or not reader.held.whole:
         wish.shift = shift if (shift := shift_of(operand)) is not None else wish.shift
     if not reader.held.whole:
