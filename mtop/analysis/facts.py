@@ -16,6 +16,7 @@ from mtop.graph.values import constant, dims, dtype_of, is_numeric, operand
 from mtop.kernels.base import Array, DType
 from mtop.ops.kinds import Elementwise, Join, Kind, MatrixProduct, Move, Pool, Product, Rowwise, elementwise, kind_of
 from mtop.ops.kinds.steps import LOOKUP
+from mtop.ops.multithreshold import ThresholdNode
 
 _APPROXIMATION = 2.0**-18  # how far onnxruntime's Sigmoid, Erf and the like may be off
 _LONGEST_JOIN = 1 << 20  # that is described element by element
@@ -69,7 +70,15 @@ class Facts:
         if kind and found is not None and found is not WRAPPED and self._accepts(value, kind, found):
             return found
         self._opaque.add(value)
-        return self._expanded(value) or (Scaled.of_dtype(dtype_of(value)) if is_numeric(value) else Scaled())
+        return self._expanded(value) or _without_rule(value)
+
+
+def _without_rule(value: ir.Value) -> Scaled:
+    if not is_numeric(value):
+        return Scaled()
+    threshold = ThresholdNode.of(value.producer()) if dtype_of(value).kind == "f" else None
+    levels = threshold.levels() if threshold else None  # they are known even if the thresholds are not
+    return Scaled.of_dtype(dtype_of(value)) if levels is None else Scaled.of_data(levels)
 
 
 def _elementwise(facts: Facts, op: Elementwise, y: ir.Value) -> Scaled | None:

@@ -198,12 +198,13 @@ class QuantizerNode:
         return self.table.reshape(len(self.table), -1)
 
     def integer_limits(self) -> tuple[Array, Array]:
-        """For Quant and Trunc: the least and greatest whole number that each column is clamped to."""
+        """Except for FloatQuant: the least and greatest whole number that each column is clamped to."""
         with np.errstate(over="ignore"):
             count = 2.0 ** self.columns[-1].astype(np.float64)
+        low, high = (-count / 2 + self.formula.narrow, count / 2 - 1)
         if not self.formula.signed:
-            return np.zeros_like(count), count - 1 - self.formula.narrow
-        return self.formula.narrow - count / 2, count / 2 - 1
+            low, high = np.zeros_like(count), count - 1 - self.formula.narrow
+        return np.where(self.is_sign(), -1, low), np.where(self.is_sign(), 1, high)
 
     def is_sign(self) -> Array:
         """For each column: whether its only whole numbers are -1 and +1."""

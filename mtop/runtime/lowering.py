@@ -42,12 +42,16 @@ def lower(model: ir.Model, problems: dict[str | None, MtopError] | None = None, 
         freeze_constants(sweep.editor, body)
 
 
+def lowered_copy(model: ir.Model) -> ir.Model:
+    lowered = folding_copy(model)
+    lower(lowered, fold_subgraphs=False)
+    return lowered
+
+
 @without_collection()
 def annotate(model: ir.Model) -> None:
     """Give every value of a model the type, shape and constant data that lowering finds, and change no node."""
-    lowered = folding_copy(model)
-    lower(lowered, fold_subgraphs=False)
-    found = values_by_name(lowered)
+    found = values_by_name(lowered_copy(model))
     for name, value in values_by_name(model).items():
         if value.producer() is not None:
             twin = found[name]

@@ -1,15 +1,18 @@
 """absorb-bias: `MultiThreshold(x) + b` -> `MultiThreshold<out_bias + b>(x)`, and likewise for Sub.
 
-Declines at a fork, at a graph output, for a bias that is per channel, widens the tensor or arrives at run time,
-where a level would round differently, and where the datatype would grow by more than `max_bit_growth` bits.
+Declines at a fork, at a graph output, for a bias that is per channel or widens the tensor, where a level would round
+differently, and where the datatype would grow by more than `max_bit_growth` bits.
 """
 
 import numpy as np
 import onnx_ir as ir
 
 from mtop.graph.datatypes import bit_width, smallest_datatype
-from mtop.graph.values import constant, describe, dims, operand, standard_op
+from mtop.graph.values import constant, describe, dims, operand
 from mtop.kernels.base import Array
+from mtop.ops.kinds import Elementwise, kind_of
+from mtop.ops.kinds.broadcast import may_widen
+from mtop.ops.kinds.elementwise import ADD, SUBTRACT
 from mtop.ops.multithreshold import ThresholdNode
 from mtop.transforms.context import Context, Declined, axis_of, replace_threshold, write_threshold
 
@@ -24,40 +27,38 @@ def run(context: Context) -> None:
             try:
                 absorbed = _absorb(context, threshold, adder, _bits(levels))
             except Declined as reason:
-                context.decline(threshold.node, f"cannot absorb {describe(adder)}: {reason}")
+                context.decline(threshold.node, f"cannot absorb {describe(adder.node)}: {reason}")
                 break
             threshold = ThresholdNode.of(absorbed.producer())
             context.changed()
 
 
-def _adder(y: ir.Value) -> ir.Node | None:
-    adders = (node for node in y.consumers() if standard_op(node) in ("Add", "Sub"))
-    return next((node for node in adders if any(constant(value) is not None for value in node.inputs)), None)
+def _adder(y: ir.Value) -> Elementwise | None:
+    """A reader that adds or subtracts a constant."""
+    kinds = (kind for kind in map(kind_of, y.consumers()) if isinstance(kind, Elementwise))
+    adders = (kind for kind in kinds if kind.function in (ADD, SUBTRACT))
+    return next((kind for kind in adders if any(isinstance(item, np.ndarray) for item in kind.operands)), None)
 
 
 def _bits(levels: Array) -> int:
     return bit_width(smallest_datatype(levels)) or _FLOAT_BITS
 
 
-def _absorb(context: Context, threshold: ThresholdNode, adder: ir.Node, first_bits: int) -> ir.Value:
+def _absorb(context: Context, threshold: ThresholdNode, op: Elementwise, first_bits: int) -> ir.Value:
     node, y, levels = threshold.node, threshold.node.outputs[0], threshold.levels()
-    flipped = adder.inputs[0] is not y
-    data, shape = constant(adder.inputs[not flipped]), dims(y)
+    adder, flipped = op.node, op.operands[0] is not y
+    data, shape = constant(adder.inputs[0 if flipped else 1]), dims(y)
     assert data is not None and levels is not None
     if y.is_graph_output():
         raise Declined("the unbiased result is a graph output")
     if len(y.consumers()) > 1 or adder.graph is not node.graph:
         raise Declined("the unbiased result forks to other nodes")
-    if (
-        shape is None
-        or data.ndim > len(shape)
-        or any(n not in (1, m) for n, m in zip(data.shape[::-1], shape[::-1], strict=False))
-    ):
+    if shape is None or may_widen(data, shape):
         raise Declined("its broadcast may change the shape")
     number = data.flat[0]
     if (data != number).any():
         raise Declined("the bias is per channel, or NaN")
-    sign, added = (1, number) if adder.op_type == "Add" else (-1, number) if flipped else (1, -number)
+    sign, added = (1, number) if op.function is ADD else (-1, number) if flipped else (1, -number)
     with np.errstate(all="ignore"):
         wanted = levels.dtype.type(sign) * levels + added
         scale, bias = sign * threshold.scale, float(np.float32(wanted[0]))

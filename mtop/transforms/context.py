@@ -1,22 +1,39 @@
-"""What a pass works with: the editor, the user's options, and a record of what it did."""
+"""What a pass works with: the editor, the analyses, the user's options, and a record of what it did."""
 
-from collections.abc import Iterator
+import enum
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
+from mtop.analysis.facts import Facts
 from mtop.graph.datatypes import set_label, smallest_datatype
 from mtop.graph.edit import Editor, Operand
 from mtop.graph.load import QONNX
 from mtop.graph.values import attribute, describe, dtype_of, rank
+from mtop.kernels.process import cached
 from mtop.ops.axis import layout_for
 from mtop.ops.multithreshold import ThresholdNode
+from mtop.transforms.expanded import Expansions
+from mtop.transforms.zero_sign import Reach, zero_sign_reach
+
+MOST_THRESHOLDS = 1 << 24  # that a pass writes into one node
 
 
 class Declined(Exception):
     """A rewrite would not keep every value. The message says why."""
+
+
+class Guarantee(enum.Enum):
+    IDENTICAL_VALUES = enum.auto()  # each tensor that stays holds what it held
+    SAME_LAYERS = enum.auto()  # each layer gives the same levels, but the tensors in between may change
+
+
+class Pass(NamedTuple):
+    run: Callable[["Context"], None]
+    guarantees: Guarantee
 
 
 @dataclass
@@ -31,7 +48,21 @@ class Context:
     assume_finite: bool = False
     max_bit_growth: int | None = None
     outcome: Outcome = field(default_factory=Outcome)
+    guarantee: Guarantee = Guarantee.IDENTICAL_VALUES  # of the pass that is running
     stale: bool = False  # whether a pass may have made new constants since they were last computed
+
+    @cached
+    def facts(self) -> Facts:
+        return Facts(expanded=Expansions(self.editor.model).facts_of)
+
+    @cached
+    def zero_signs(self) -> dict[str | None, Reach]:
+        return zero_sign_reach(self.editor.model.graph)
+
+    def renew_analyses(self) -> None:
+        """Each is worked out again when it is next asked for."""
+        for name in ("facts", "zero_signs"):
+            vars(self).pop(name, None)
 
     def nodes(self) -> Iterator[ir.Node]:
         """The nodes that depend on the graph's inputs, in order, each as the editor's anchor."""
@@ -41,7 +72,10 @@ class Context:
                 yield node
 
     def changed(self, count: int = 1) -> None:
+        """Call this after each rewrite. What is known of values that stay identical holds until the pass ends."""
         self.outcome.changes += count
+        if count and self.guarantee is not Guarantee.IDENTICAL_VALUES:
+            self.renew_analyses()
 
     def decline(self, node: ir.Node, reason: object) -> None:
         self.outcome.declined[describe(node)] = str(reason)

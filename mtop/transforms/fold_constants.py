@@ -7,9 +7,9 @@ large and larger than their operands.
 import onnx_ir as ir
 
 from mtop.graph.datatypes import label, set_label, smallest_datatype
-from mtop.graph.values import all_graphs, constant, standard_op
+from mtop.graph.values import all_graphs, constant, reads_only_shape
+from mtop.ops.kinds import only_picks
 from mtop.ops.quantizers import BIPOLAR_QUANT, QUANT
-from mtop.ops.ranges import SELECTIONS
 from mtop.runtime.folding import LARGEST_EXPANSION
 from mtop.runtime.lowering import annotate, freeze_constants
 from mtop.transforms.context import Context
@@ -22,8 +22,9 @@ _REASON = (
 
 def run(context: Context) -> None:
     model = context.editor.model
-    if context.stale and (_unfolded(model) or any(node.op_type == "Shape" for node in model.graph.all_nodes())):
+    if context.stale and (_unfolded(model) or any(map(reads_only_shape, model.graph.all_nodes()))):
         annotate(model)
+        context.renew_analyses()
     context.stale = False
     for node in _unfolded(model):
         context.decline(node, _REASON)
@@ -46,7 +47,7 @@ def _label_quantized_weights(model: ir.Model) -> None:
     """FINN needs to know that they are integers, and the quantizer that said so is about to go."""
     quantized: set[ir.Value | None] = set()
     for node in model.graph.all_nodes():
-        moves = standard_op(node) in SELECTIONS and node.inputs[0] in quantized
+        moves = not quantized.isdisjoint(node.inputs[:1]) and only_picks(node)
         data = constant(node.outputs[0]) if moves or QUANT.defines(node) or BIPOLAR_QUANT.defines(node) else None
         if data is not None:
             quantized.add(node.outputs[0])

@@ -23,38 +23,10 @@ from mtop.graph.values import (
     standard_op,
     static_shape,
 )
+from mtop.ops.kinds import Elementwise, Move, kind_of
 from mtop.ops.multithreshold import ThresholdNode
 from mtop.ops.quantizers import QuantizerNode
 from mtop.transforms.context import Context, axis_of, write_threshold
-
-_ELEMENTWISE = {
-    "Add",
-    "Sub",
-    "Mul",
-    "Div",
-    "Neg",
-    "Abs",
-    "Sign",
-    "Floor",
-    "Ceil",
-    "Round",
-    "Cast",
-    "Identity",
-}
-_ELEMENTWISE |= {
-    "Relu",
-    "LeakyRelu",
-    "Clip",
-    "Sigmoid",
-    "Tanh",
-    "Where",
-    "Equal",
-    "Less",
-    "Greater",
-    "Not",
-    "And",
-    "Or",
-}
 
 
 def run(context: Context) -> None:
@@ -83,8 +55,7 @@ def run(context: Context) -> None:
 
 
 def _perm(value: ir.Value | None) -> list[int] | None:
-    node = None if value is None else value.producer()
-    return permutation(node) if node is not None and standard_op(node) == "Transpose" else None
+    return None if value is None else permutation(value.producer())
 
 
 def _transposed(editor: Editor, value: ir.Value, perm: Sequence[int]) -> ir.Value:
@@ -103,18 +74,34 @@ def _merge(context: Context, node: ir.Node) -> ir.Value:
     return context.editor.rewrite(node, _transposed(context.editor.at(node), operand(node, 0), perm))
 
 
+def _is_pad(node: ir.Node) -> bool:
+    """Even one whose operands arrive at run time, and which therefore has no kind."""
+    return standard_op(node) == "Pad"
+
+
 def _data_inputs(node: ir.Node) -> list[ir.Value]:
     """The inputs whose axes line up with the output's, less the constants and single numbers."""
-    first_only = standard_op(node) == "Pad" or ThresholdNode.of(node)
+    first_only = _is_pad(node) or ThresholdNode.of(node)
     values = [value for value in node.inputs[: 1 if first_only else None] if value is not None]
     return [value for value in values if value.const_value is None and static_shape(value) not in ((), (1,))]
 
 
+def _suits_any_layout(node: ir.Node) -> bool:
+    if threshold := ThresholdNode.of(node):
+        return threshold.axis() is not None
+    if _is_pad(node) or QuantizerNode.of(node):
+        return True
+    kind = kind_of(node)
+    if isinstance(kind, Elementwise):
+        return kind.broadcasts and kind.function.steady and kind.function.sure_of_nan
+    return isinstance(kind, Move) and kind.is_copy
+
+
 def _is_transparent(node: ir.Node, value: ir.Value) -> bool:
-    threshold, inputs = ThresholdNode.of(node), _data_inputs(node)
-    known = standard_op(node) in (*_ELEMENTWISE, "Pad") or QuantizerNode.of(node) or (threshold and threshold.axis())
-    same_rank = all(rank(other) == rank(value) for other in (*inputs, *node.outputs))
-    return bool(known) and value in inputs and same_rank and rank(value) is not None and node.graph is value.graph
+    inputs = _data_inputs(node)
+    if value not in inputs or rank(value) is None or node.graph is not value.graph:
+        return False
+    return all(rank(other) == rank(value) for other in (*inputs, *node.outputs)) and _suits_any_layout(node)
 
 
 def _region(start: ir.Value, allowed: set[ir.Node], forks: bool) -> set[ir.Node]:
@@ -133,9 +120,7 @@ def _region(start: ir.Value, allowed: set[ir.Node], forks: bool) -> set[ir.Node]
 
 def _pays(region: set[ir.Node], perm: list[int]) -> bool:
     def needed_outside(value: ir.Value) -> bool:
-        return value.is_graph_output() or any(
-            n not in region and standard_op(n) != "Transpose" for n in value.consumers()
-        )
+        return value.is_graph_output() or any(n not in region and permutation(n) is None for n in value.consumers())
 
     entering = [value for node in region for value in _data_inputs(node) if value.producer() not in region]
     added = sum(_perm(value) != perm for value in entering)
@@ -161,14 +146,14 @@ def _move_through(editor: Editor, node: ir.Node, perm: list[int]) -> None:
     if threshold:
         x = _transposed(editor, operand(node, 0), back)
         y = write_threshold(editor, x, node.inputs[1], perm[axis_of(threshold)], node)
-    elif node.op_type == "Pad":
+    elif _is_pad(node):
         y = _pad(editor, node, _transposed(editor, operand(node, 0), back), perm)
     else:
         y = editor.copy(node, [inner(value) for value in node.inputs])
     y.shape = y.shape or ir.Shape([None] * len(perm))
     set_label(y, label(node.outputs[0]) or label(y))
     moved, name = editor.created[-1], node.name
-    editor.rewrite(node, editor.op("Transpose", y, perm=perm))
+    editor.rewrite(node, editor.transpose(y, perm))
     moved.name = name
 
 
@@ -181,12 +166,12 @@ def _pad(editor: Editor, node: ir.Node, x: ir.Value, perm: list[int]) -> ir.Valu
     if axes is not None:
         known = constant(axes)
         inputs[3] = (
-            editor.op("Gather", np.array(perm, np.int64), axes) if known is None else np.array(perm, np.int64)[known]
+            editor.gather(np.array(perm, np.int64), axes, 0) if known is None else np.array(perm, np.int64)[known]
         )
     elif (known := constant(pads)) is not None:
         inputs[1] = known[order]
     else:
         count = {"num_outputs": len(order)} if editor.opset >= 18 else {}
         parts = editor.node("Split", [pads], {"axis": 0, **count}, outputs=len(order)).outputs
-        inputs[1] = editor.op("Concat", *(parts[k] for k in order), axis=0)
+        inputs[1] = editor.concat([parts[k] for k in order], 0)
     return editor.copy(node, inputs)

@@ -1,7 +1,7 @@
 """The list of passes, and running them."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import onnx
 import onnx_ir as ir
@@ -19,16 +19,16 @@ from mtop.transforms import (
     set_channel_axis,
     simplify_arithmetic,
 )
-from mtop.transforms.context import Context, Outcome
+from mtop.transforms.context import Context, Guarantee, Outcome, Pass
 
-PASSES: dict[str, Callable[[Context], None]] = {
-    "fold-constants": fold_constants.run,
-    "quant-to-thresholds": quant_to_thresholds.run,
-    "simplify-arithmetic": simplify_arithmetic.run,
-    "move-transposes": move_transposes.run,
-    "absorb-bias": absorb_bias.run,
-    "absorb-into-thresholds": absorb_into_thresholds.run,
-    "set-channel-axis": set_channel_axis.run,
+PASSES = {
+    "fold-constants": Pass(fold_constants.run, Guarantee.IDENTICAL_VALUES),
+    "quant-to-thresholds": Pass(quant_to_thresholds.run, Guarantee.IDENTICAL_VALUES),
+    "simplify-arithmetic": Pass(simplify_arithmetic.run, Guarantee.IDENTICAL_VALUES),
+    "move-transposes": Pass(move_transposes.run, Guarantee.IDENTICAL_VALUES),
+    "absorb-bias": Pass(absorb_bias.run, Guarantee.IDENTICAL_VALUES),
+    "absorb-into-thresholds": Pass(absorb_into_thresholds.run, Guarantee.IDENTICAL_VALUES),
+    "set-channel-axis": Pass(set_channel_axis.run, Guarantee.IDENTICAL_VALUES),
 }
 # FINN's own passes would leave `axis` stale, so that pass runs on request only.
 DEFAULT_PASSES = tuple(name for name in PASSES if name != "set-channel-axis")
@@ -60,14 +60,15 @@ class Pipeline:
         context, idle = self._context, 0
         context.editor.prune()
         for name in itertools.cycle(self._names) if self._repeats else self._names:
-            context.outcome = self.outcomes[name]
+            context.outcome, context.guarantee = self.outcomes[name], PASSES[name].guarantees
             context.outcome.declined.clear()
             before = context.outcome.changes
             with about(self._source), about(name), without_collection():
-                PASSES[name](context)
+                PASSES[name].run(context)
             idle += 1
             if context.outcome.changes > before:
                 context.editor.prune()
+                context.renew_analyses()
                 context.stale, idle = name != "fold-constants", 0
                 yield name
             elif idle == len(self._names):

@@ -29,7 +29,7 @@ def plant(monkeypatch, old, new):
                 node.op_type = new
                 context.changed()
 
-    monkeypatch.setitem(pipeline.PASSES, "absorb-bias", sabotage)
+    monkeypatch.setitem(pipeline.PASSES, "absorb-bias", pipeline.PASSES["absorb-bias"]._replace(run=sabotage))
 
 
 @pytest.mark.parametrize("shape", ["1,4", "N,4"])

@@ -160,7 +160,7 @@ def test_transform_names_a_guilty_pass_and_writes_nothing(cli, files, monkeypatc
                 node.op_type = "Sub"
                 context.changed()
 
-    monkeypatch.setitem(pipeline.PASSES, "absorb-bias", sabotage)
+    monkeypatch.setitem(pipeline.PASSES, "absorb-bias", pipeline.PASSES["absorb-bias"]._replace(run=sabotage))
     assert "absorb-bias changed a value" in cli("transform", "a.onnx", "-o", "t.onnx", status=1).stdout
     assert not Path("t.onnx").exists()
 

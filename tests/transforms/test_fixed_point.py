@@ -14,7 +14,7 @@ def test_there_is_no_cap_on_rounds(monkeypatch):
             node.op_type = "Ceil"
             context.changed()
 
-    monkeypatch.setitem(pipeline.PASSES, "absorb-bias", one_at_a_time)
+    monkeypatch.setitem(pipeline.PASSES, "absorb-bias", pipeline.PASSES["absorb-bias"]._replace(run=one_at_a_time))
     body = " ".join(f"x{k + 1} = Floor(x{k})" for k in range(30))
     assert ops(mtop.transform(graph(f"(float[1] x0) => (x30) {{ {body} }}"))) == ["Ceil"] * 30
 

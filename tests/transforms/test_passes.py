@@ -37,7 +37,14 @@ def apply(name, model, special=(np.inf, -np.inf), **options):
         output.type.tensor_type.shape.SetInParent()
     onnx.checker.check_model(result)
     feeds = dict(hard_inputs(model, result, special))
-    for found, wanted in zip(*(mtop.Session(m).run(None, feeds) for m in (result, model)), strict=True):
+    sessions = [mtop.Session(m) for m in (result, model)]
+    for found, wanted in zip(*(session.run(None, feeds) for session in sessions), strict=True):
+        assert_same(found.ravel(), wanted.ravel())  # an output that became a constant has no batch axis to join on
+    one = {
+        info.name: feeds[info.name][(0,) * (feeds[info.name].ndim - len(info.shape))]
+        for info in sessions[1].get_inputs()
+    }
+    for found, wanted in zip(*(session.run(None, one) for session in sessions), strict=True):
         assert_same(found, wanted)
     assert [o.name for o in result.graph.output] == [o.name for o in model.graph.output]
     return result, " ".join(f"{node}: {why}" for node, why in pipeline.outcomes[name].declined.items())

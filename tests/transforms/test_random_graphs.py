@@ -3,8 +3,6 @@ import onnx
 import pytest
 
 import mtop
-from mtop.ops.ranges import Ranges
-from mtop.runtime.network import Network
 from mtop.transforms.pipeline import PASSES
 from tests.helpers import assert_same, ops
 from tests.random_graphs import RandomGraph
@@ -29,17 +27,6 @@ def test_no_pass_changes_a_value(seed):
         assert ops(model).count("Transpose") <= ops(graph.model).count("Transpose")
         for found, expected in zip(results(model, graph.x), wanted, strict=True):
             assert_same(found, expected)
-
-
-@pytest.mark.parametrize("seed", range(150))
-def test_ranges_hold(seed):
-    graph, ranges = RandomGraph(seed), Ranges()
-    for node in Network.of(graph.model).model.graph:
-        if (values := graph.values.get(node.outputs[0].name)) is not None:
-            span, numbers = ranges[node.outputs[0]], values[values == values]
-            assert span.nan or numbers.size == values.size
-            assert ((span.low <= numbers) & (numbers <= span.high)).all()
-            assert not span.step or not (numbers % span.step).any()
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -27,6 +27,7 @@ __all__ = [
     "Product",
     "Rowwise",
     "kind_of",
+    "only_picks",
     "only_reshapes",
 ]
 
@@ -53,6 +54,14 @@ def kind_of(node: ir.Node | None) -> Kind | None:
     reader = STANDARD.get(node.op_type)
     kind: Kind | None = reader(node) if reader else None
     return kind or steps.read_lookup(node)
+
+
+def only_picks(node: ir.Node | None) -> bool:
+    """Whether each element of the node's results is an element of its first input."""
+    kind = kind_of(node)
+    if isinstance(kind, Pool):
+        return kind.picks_one and not kind.may_be_empty
+    return isinstance(kind, Move) and kind.fill is None
 
 
 def only_reshapes(node: ir.Node | None) -> bool:

@@ -3,6 +3,7 @@
 import numpy as np
 import numpy.typing as npt
 
+from mtop.graph.values import Dims
 from mtop.kernels.base import Array
 
 
@@ -46,6 +47,12 @@ def combinations(*arrays: Array) -> tuple[list[Array], Array]:
         own = index.reshape(combined.shape)
     own = with_rank(own, max(array.ndim for array in arrays))
     return [np.broadcast_to(array, own.shape).flat[first] for array in arrays], own
+
+
+def may_widen(array: Array, shape: Dims) -> bool:
+    """Whether broadcasting with the array could change a tensor's shape."""
+    lengths = zip(array.shape[::-1], shape[::-1], strict=False)
+    return array.ndim > len(shape) or any(own not in (1, other) for own, other in lengths)
 
 
 def varying_axes(array: Array, rank: int) -> set[int]:

@@ -48,6 +48,9 @@ class Function:
     homogeneous: bool = False  # whether a positive factor passes through it
     as_numpy: bool = True  # whether onnxruntime gives numpy's bits
     steady: bool = True  # whether onnxruntime's bits are the same at every place in memory
+    sure_of_nan: bool = True  # whether every release of onnxruntime treats NaN as numpy does
+    ignores_zero_sign: bool = False  # whether -0 and +0 give the same result
+    poles: tuple[int, ...] = ()  # the operands in which the sign of a zero may become that of an infinity
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +89,8 @@ class Elementwise:
     def as_run(self, operands: Sequence[Array]) -> Array:
         """The bits that onnxruntime gives, for (rows, n) data and constants of shape (rows, 1)."""
         arrays = [np.asarray(array, self.dtype) for array in operands]
-        if self.function.as_numpy or self.dtype != np.float32:
+        has_kernel = self.dtype == np.float32 or self.function is BATCH_NORM
+        if self.function.as_numpy or not has_kernel:
             return np.asarray(self.function.apply(*arrays))
         if self.function is BATCH_NORM:
             x, *vectors = np.broadcast_arrays(*arrays[:5])
@@ -164,8 +168,12 @@ def _gelu_by_tanh(x: Array) -> Array:
     return _vanishing(x, (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2)
 
 
-def _smooth(name: str, apply: Callable[..., Any], *turns: float, steady: bool = False) -> Function:
-    return Function(name, apply, turns=lambda *_: turns, as_numpy=False, steady=steady)
+def _smooth(name: str, apply: Callable[..., Any], *turns: float, steady: bool = False, **traits: Any) -> Function:
+    return Function(name, apply, turns=lambda *_: turns, as_numpy=False, steady=steady, **traits)
+
+
+def _extreme(name: str, apply: np.ufunc) -> Function:
+    return Function(name, apply, picks=True, homogeneous=True, sure_of_nan=False)
 
 
 def _batch_norm_line(_: Any, gain: Any, bias: Any, mean: Any, variance: Any, epsilon: Any) -> tuple[Any, Any]:
@@ -181,7 +189,7 @@ def _batch_norm(x: Array, *statistics: Array) -> Any:
 ADD = Function("add", np.add, lambda a, b: (1, b if a is None else a))
 SUBTRACT = Function("subtract", np.subtract, lambda a, b: (1, -b) if a is None else (-1, a))
 MULTIPLY = Function("multiply", np.multiply, lambda a, b: (b if a is None else a, 0), lambda *_: (0.0,))
-DIVIDE = Function("divide", np.divide, lambda a, b: (1 / b, 0) if a is None else None, _at_zero)
+DIVIDE = Function("divide", np.divide, lambda a, b: (1 / b, 0) if a is None else None, _at_zero, poles=(1,))
 NEGATE = Function("negate", np.negative, lambda _: (-1, 0))
 CONVERT = Function("convert", lambda x: x, lambda _: (1, 0))
 BATCH_NORM = Function("batch norm", _batch_norm, _batch_norm_line, as_numpy=False)
@@ -219,7 +227,7 @@ def _read_batch_norm(node: ir.Node) -> Elementwise | None:
 
 
 def _read_division(node: ir.Node) -> Elementwise | None:
-    return plain(DIVIDE if dtype_of(node.outputs[0]).kind == "f" else _WHOLE_DIVISION)(node)
+    return plain(DIVIDE if dtype_of(node.outputs[0]).kind == "f" else WHOLE_DIVISION)(node)
 
 
 def _pair(function: Function) -> Callable[[ir.Node], Elementwise | None]:
@@ -239,7 +247,7 @@ def _relu(node: ir.Node) -> Elementwise:
     return Elementwise(node, CLAMP, [operand(node, 0), np.asarray(0.0), np.asarray(math.inf)])
 
 
-_WHOLE_DIVISION = Function("whole division", lambda a, b: np.trunc(a / b), turns=_at_zero, lattice=lambda *_: (1, 0))
+WHOLE_DIVISION = Function("whole division", lambda a, b: np.trunc(a / b), turns=_at_zero, lattice=lambda *_: (1, 0))
 
 READERS: dict[str, Callable[[ir.Node], Elementwise | None]] = {
     "Add": plain(ADD),
@@ -251,22 +259,22 @@ READERS: dict[str, Callable[[ir.Node], Elementwise | None]] = {
     "BatchNormalization": _read_batch_norm,
     "Relu": _relu,
     "Clip": _read_clip,
-    "Max": _pair(Function("greater of two", np.maximum, picks=True, homogeneous=True)),
-    "Min": _pair(Function("lesser of two", np.minimum, picks=True, homogeneous=True)),
+    "Max": _pair(_extreme("greater of two", np.maximum)),
+    "Min": _pair(_extreme("lesser of two", np.minimum)),
     "Where": plain(CHOOSE),
-    "Abs": plain(Function("abs", np.abs, turns=_at_zero, homogeneous=True)),
+    "Abs": plain(Function("abs", np.abs, turns=_at_zero, homogeneous=True, ignores_zero_sign=True)),
     "LeakyRelu": plain(_LEAKY, alpha=0.01),
     "PRelu": plain(_LEAKY),
     "ThresholdedRelu": plain(Function("cut", lambda x, at: np.where(x > at, x, 0), turns=lambda _, a: (a,)), alpha=1),
-    "Reciprocal": plain(_smooth("reciprocal", np.reciprocal, -0.0, 0.0)),
+    "Reciprocal": plain(_smooth("reciprocal", np.reciprocal, -0.0, 0.0, poles=(0,))),
     "Sqrt": plain(_smooth("sqrt", np.sqrt)),
-    "Pow": plain(_smooth("power", np.power, -0.0, 0.0)),
-    "Exp": plain(_smooth("exp", np.exp)),
+    "Pow": plain(_smooth("power", np.power, -0.0, 0.0, poles=(0,))),
+    "Exp": plain(_smooth("exp", np.exp, ignores_zero_sign=True)),
     "Log": plain(_smooth("log", np.log)),
     "Erf": plain(_smooth("erf", _erf)),
     "Atan": plain(_smooth("atan", np.arctan)),
     "Tanh": plain(_smooth("tanh", np.tanh, steady=True)),
-    "Sigmoid": plain(_smooth("sigmoid", _sigmoid, steady=True)),
+    "Sigmoid": plain(_smooth("sigmoid", _sigmoid, steady=True, ignores_zero_sign=True)),
     "Softplus": plain(_smooth("softplus", lambda x: np.logaddexp(x, 0))),
     "Softsign": plain(_smooth("softsign", lambda x: np.sign(x) * (1 - 1 / (1 + np.abs(x))))),
     "HardSigmoid": plain(_smooth("hard sigmoid", lambda x, a, b: np.clip(a * x + b, 0, 1)), alpha=0.2, beta=0.5),

@@ -38,6 +38,9 @@ def _whole_numbers(name: str, apply: Callable[..., Any], **traits: Any) -> Funct
     return Function(name, lambda *x: np.asarray(apply(*x), np.result_type(*x)), lattice=lambda *_: (1, 0), **traits)
 
 
+_comparison = functools.partial(_whole_numbers, ignores_zero_sign=True)
+
+
 def _read_threshold(threshold: ThresholdNode) -> Elementwise | None:
     x = operand(threshold.node, 0)
     try:
@@ -174,11 +177,11 @@ READERS: dict[str, Callable[[ir.Node], Elementwise | None]] = {
     "Ceil": plain(_whole_numbers("ceil", np.ceil, position=lambda x: x)),
     "Round": plain(_whole_numbers("round", np.rint, position=lambda x: x)),
     "Sign": plain(_whole_numbers("sign", np.sign, position=lambda x: x)),
-    "Less": plain(_whole_numbers("less", np.less)),
-    "LessOrEqual": plain(_whole_numbers("at most", np.less_equal)),
-    "Greater": plain(_whole_numbers("greater", np.greater)),
-    "GreaterOrEqual": plain(_whole_numbers("at least", np.greater_equal)),
-    "Equal": plain(_whole_numbers("equal", np.equal, turns=lambda a, b: (a, b))),
+    "Less": plain(_comparison("less", np.less)),
+    "LessOrEqual": plain(_comparison("at most", np.less_equal)),
+    "Greater": plain(_comparison("greater", np.greater)),
+    "GreaterOrEqual": plain(_comparison("at least", np.greater_equal)),
+    "Equal": plain(_comparison("equal", np.equal, turns=lambda a, b: (a, b))),
     "Not": plain(_whole_numbers("not", np.logical_not)),
     "And": plain(_whole_numbers("and", np.logical_and)),
     "Or": plain(_whole_numbers("or", np.logical_or)),
