@@ -1,6 +1,7 @@
 """`mtop inspect`."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 
 import click
 import numpy as np
@@ -9,7 +10,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from mtop.graph.datatypes import holds, label
+from mtop.analysis.facts import Facts
+from mtop.analysis.summary import LayerSummary, labelled_inputs, layer_summaries
+from mtop.graph.datatypes import bit_width, holds, label
 from mtop.graph.load import load
 from mtop.graph.values import attribute, constant, describe, origin, show_shape
 from mtop.kernels.base import Array, MtopError, about, printable
@@ -26,10 +29,7 @@ def inspect(model: str, default_axis: int | None) -> None:
         for node in loaded.graph.all_nodes()
     }
     with about(model):
-        flags = [f"unsupported op {text}" for text in unsupported_ops(loaded)]
-        for value in loaded.graph.initializers.values():
-            if (data := constant(value)) is not None and not holds(label(value), data):
-                flags.append(f"tensor {value.name!r}: labelled {label(value)}, but it holds {_span(data)}")
+        flags = list(_flags_of_file(loaded))
         lower(loaded, problems)
         flags += map(str, problems.values())
         rows = []
@@ -38,15 +38,48 @@ def inspect(model: str, default_axis: int | None) -> None:
             if (problem is None or isinstance(problem, AmbiguousAxis)) and (threshold := ThresholdNode.of(node)):
                 rows.append(_row(threshold, ambiguous=problem is not None))
                 flags += (f"{describe(node)}: {flag}" for flag in _flags(threshold, stated.get(origin(node)[0])))
-        ends = [("input", value) for value in loaded.graph.inputs] + [
-            ("output", value) for value in loaded.graph.outputs
-        ]
-        _print(["", "name", "type", "shape", "label"], [_end(*end) for end in ends])
+        _make_opaque(loaded, problems)
+        facts = Facts(labelled_inputs(loaded))
+        layers = [_layer_row(layer) for layer in layer_summaries(loaded, facts) if layer.node not in problems]
+        ends = [_end("input", x) for x in loaded.graph.inputs] + [_end("output", y) for y in loaded.graph.outputs]
+        _print(["", "name", "type", "shape", "label"], ends)
+        if layers:
+            _print(["layer", "op", "weight bits", "sums", "needs", "declares"], layers)
         if rows:
             _print(["threshold node", "op", "axis", "from", "channels", "steps", "range"], rows)
         click.echo("\n".join(f"! {printable(flag)}" for flag in flags) or "nothing to flag")
         if faults := [error for error in problems.values() if not isinstance(error, AmbiguousAxis)]:
             raise faults[0]
+
+
+def _flags_of_file(model: ir.Model) -> Iterator[str]:
+    yield from (f"unsupported op {text}" for text in unsupported_ops(model))
+    for value in model.graph.inputs:
+        if not value.uses() and not value.is_graph_output():
+            yield f"input {value.name!r}: nothing reads it"
+    for value in model.graph.initializers.values():
+        if (data := constant(value)) is not None and not holds(label(value), data):
+            yield f"tensor {value.name!r}: labelled {label(value)}, but it holds {_span(data)}"
+
+
+def _make_opaque(model: ir.Model, problems: Mapping[str | None, MtopError]) -> None:
+    """Keep the analysis from reading malformed nodes. Thresholds give the same levels on either axis."""
+    for node in model.graph.all_nodes():
+        if node.name in problems and not isinstance(problems[node.name], AmbiguousAxis):
+            node.domain = "malformed"
+
+
+def _layer_row(layer: LayerSummary) -> list[object]:
+    if not math.isfinite(layer.high - layer.low):
+        sums = "unbounded"
+    else:
+        sums = f"{layer.low:.0f} to {layer.high:.0f}" if layer.whole else f"real, {layer.low:g} to {layer.high:g}"
+    return [layer.node, layer.op, layer.weight_bits or "-", sums, _bits(layer.needed), _bits(layer.declared)]
+
+
+def _bits(datatype: str | None) -> str:
+    bits = bit_width(datatype)
+    return f"{bits} bit{'s' * (bits > 1)} ({datatype})" if bits else datatype or "-"
 
 
 def _end(role: str, value: ir.Value) -> list[object]:
