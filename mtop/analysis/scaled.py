@@ -14,6 +14,7 @@ from mtop.kernels.process import cached
 from mtop.ops.kinds.broadcast import compressed
 
 _ZERO, _ONE = np.zeros(()), np.ones(())
+_MARGIN = 1 + 2.0**-16  # for an error that is itself a rounded difference
 _LARGEST_EXACT_INTEGER = 2.0**53  # past it, the analysis itself would round
 
 
@@ -151,8 +152,8 @@ class Scaled:
         """The same values as `unit * n + bias`, where the scale and the change of bias are multiples of `unit`."""
         factor, offset = np.rint(self.scale / unit), np.rint((self.bias - bias) / unit)
         ends = [times(factor, end) + offset for end in (self.low, self.high)]
-        misfit = np.abs(self.scale - factor * unit) * finite_size(self.low, self.high)
-        error = self.error + misfit + np.abs(self.bias - bias - offset * unit)
+        misfit = times(np.abs(self.scale - factor * unit), np.maximum(np.abs(self.low), np.abs(self.high)))
+        error = self.error + _MARGIN * (misfit + np.abs(self.bias - bias - offset * unit))
         return Scaled.of(unit, bias, np.minimum(*ends), np.maximum(*ends), error, whole=True, nan=self.nan)
 
     def stored_as(self, dtype: DType, grain: Any, partial: Any, roundings: float = 2) -> "Scaled":
@@ -171,6 +172,8 @@ class Scaled:
         fits = (grain >= float(info.tiny)) & (size <= grain * 2.0 ** min(info.nmant + 1, 52))
         if self.exact and self.bounded and fits.all():
             return self
+        if self.whole and not self.bounded:  # the rounding grows with n
+            size = np.maximum(size, np.maximum(-self.ideal[0], self.ideal[1]))
         return self.with_error(self.error + roundings * roundoff(dtype) * (size + self.error) + float(info.tiny))
 
 

@@ -230,6 +230,17 @@ def _read_division(node: ir.Node) -> Elementwise | None:
     return plain(DIVIDE if dtype_of(node.outputs[0]).kind == "f" else WHOLE_DIVISION)(node)
 
 
+def _power_bounds(base: Interval | Array, exponent: Interval) -> Interval:
+    """A negative base has a power only at whole exponents. `x ** x` turns, so its two operands count as unrelated."""
+    low, high = bounds(_POWER, [base, (exponent[0], exponent[1])])
+    undefined = (base[0] if isinstance(base, tuple) else base) < 0
+    return np.where(undefined, np.nan, low), np.where(undefined, np.nan, high)
+
+
+def _read_power(node: ir.Node) -> Elementwise | None:
+    return plain(_POWER if operand(node, 1).const_value is not None else _EXPONENTIAL)(node)
+
+
 def _pair(function: Function) -> Callable[[ir.Node], Elementwise | None]:
     """For an op that takes any number of inputs. Before opset 8 those do not broadcast."""
 
@@ -248,6 +259,9 @@ def _relu(node: ir.Node) -> Elementwise:
 
 
 WHOLE_DIVISION = Function("whole division", lambda a, b: np.trunc(a / b), turns=_at_zero, lattice=lambda *_: (1, 0))
+_POWER = _smooth("power", np.power, -0.0, 0.0, poles=(0,))
+_EXPONENTIAL = _smooth("power", np.power, poles=(0,), bounds=_power_bounds)
+_CUT = Function("cut", lambda x, at: np.where(x > at, x, 0), turns=lambda _, at: (at, np.nextafter(at, np.inf)))
 
 READERS: dict[str, Callable[[ir.Node], Elementwise | None]] = {
     "Add": plain(ADD),
@@ -265,10 +279,10 @@ READERS: dict[str, Callable[[ir.Node], Elementwise | None]] = {
     "Abs": plain(Function("abs", np.abs, turns=_at_zero, homogeneous=True, ignores_zero_sign=True)),
     "LeakyRelu": plain(_LEAKY, alpha=0.01),
     "PRelu": plain(_LEAKY),
-    "ThresholdedRelu": plain(Function("cut", lambda x, at: np.where(x > at, x, 0), turns=lambda _, a: (a,)), alpha=1),
+    "ThresholdedRelu": plain(_CUT, alpha=1),
     "Reciprocal": plain(_smooth("reciprocal", np.reciprocal, -0.0, 0.0, poles=(0,))),
     "Sqrt": plain(_smooth("sqrt", np.sqrt)),
-    "Pow": plain(_smooth("power", np.power, -0.0, 0.0, poles=(0,))),
+    "Pow": _read_power,
     "Exp": plain(_smooth("exp", np.exp, ignores_zero_sign=True)),
     "Log": plain(_smooth("log", np.log)),
     "Erf": plain(_smooth("erf", _erf)),
