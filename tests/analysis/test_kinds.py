@@ -67,7 +67,11 @@ FUNCTIONS = [
     ),
     *(f"a = Less(x, c) b = Less(z, low) y = {op}(a, b)" for op in ("And", "Or", "Xor")),
     *(f"y = Cast <to = {to}> (x)" for to in (6, 9, 10, 11)),
-    *(f"y = Pow({operands})" for operands in ("x, two", "x, three", "x, low", "x, high", "two, x", "x, z", "low, x")),
+    *(
+        f"y = Pow({operands})"
+        for operands in ("x, two", "x, three", "x, low", "x, high", "two, x", "x, z", "low, x", "x, x")
+    ),
+    "a = Floor(x) y = Mul(a, c)",
     "a = Less(x, c) y = Not(a)",
     "a = Less(z, c) y = Where(a, x, high)",
     "a = Less(z, c) y = Where(a, x, z)",
@@ -216,7 +220,9 @@ def test_a_function_gives_onnxruntimes_values(body):
         np.testing.assert_allclose(n, np.rint(n), atol=1e-5)
 
 
-@pytest.mark.parametrize("body", [body for body in FUNCTIONS if body.startswith("y") and "z)" not in body])
+@pytest.mark.parametrize(
+    "body", [body for body in FUNCTIONS if body.startswith("y") and "z)" not in body and "Pow(x, x" not in body]
+)
 def test_a_function_is_monotonic_between_its_turns(body):
     op = last_op(body)[0]
     x = np.linspace(-4, 4, 1601).reshape(-1, 1, 1, 1)
@@ -235,7 +241,9 @@ def test_bounds_are_tight(body):
     x = F(np.linspace(0.25 if "Sqrt" in body or "Log" in body or "Rec" in body else -3, 2, 120).reshape(SHAPE))
     op, _, found = last_op(body, x)
     span = np.float64(x.min()), np.float64(x.max())
-    low, high = elementwise.bounds(op.function, [item if isinstance(item, np.ndarray) else span for item in op.operands])
+    low, high = elementwise.bounds(
+        op.function, [item if isinstance(item, np.ndarray) else span for item in op.operands]
+    )
     np.testing.assert_allclose([low, high], [found["y"].min(), found["y"].max()], atol=0.02)
 
 
@@ -303,24 +311,25 @@ HELD = {
     "rounded": (0.3, 0.1, 0, 7, True),
     "by channel": (_on_channels(0.5, -0.25, 2, 0), _on_channels(1, 0.5, -3, 2), _on_channels(-3, 0, 1, 0), 3, True),
     "negative": (1, 0, -9, -2, True),
+    "small": (1, 0, 0.125, 1, False),
     "real": (1, 0, -2.5, 40, False),
     "large": (1, 0, -(2**15), 2**15 - 1, True),
 }
-SPECIAL = [np.nan, np.inf, -np.inf, 0.0, -0.0, 3e38, -3e38, 1e-45, 1, -1.5]
+SPECIAL = [np.inf, -np.inf, 0.0, -0.0, 3e38, -3e38, 1e-45, 1, -1.5, 1234567]
 
 
 def assert_facts_hold(model, held, dtype=F):
-    network, rng, assumed = Network.of(model), np.random.default_rng(2), {}
-    if held is None:
-        with np.errstate(over="ignore"):
-            draws = [rng.choice(SPECIAL, (2, *SHAPE)).astype(dtype) for _ in range(2)]
+    network, rng = Network.of(model), np.random.default_rng(2)
+    if isinstance(held, list):
+        draws, assumed = F(rng.choice(held, (2, 2, *SHAPE))), Scaled(nan=bool(np.isnan(held).any()))
     else:
         scale, bias, low, high, is_whole = held
         shares = [rng.random((2, *SHAPE)), *rng.integers(0, 2, (2, 2, *SHAPE)), *np.indices((2, 2, *SHAPE))[0]]
         ideal = np.array([scale * (np.rint if is_whole else F)(low + s * (high - low)) + bias for s in shares])
-        draws, error = ideal.astype(dtype), np.abs(ideal.astype(dtype) - ideal).max()
-        assumed = dict.fromkeys(network.inputs, Scaled.of(scale, bias, low, high, error, whole=is_whole, nan=False))
-    facts = Facts(assumed)
+        draws = ideal.astype(dtype)
+        error = np.abs(draws - ideal).max() + 1e-14 * (ideal != F(ideal)).any()  # `ideal` is rounded too
+        assumed = Scaled.of(scale, bias, low, high, error, whole=is_whole, nan=False)
+    facts = Facts(dict.fromkeys(network.inputs, assumed))
     for x, z in draws:
         found = results(model, x, z)
         for node in network.model.graph:
@@ -330,8 +339,8 @@ def assert_facts_hold(model, held, dtype=F):
 
 @pytest.mark.parametrize("body", EVERY)
 def test_facts_hold(body):
-    for held in (*HELD.values(), None):
-        if held or "Gather(rows" not in body:  # NaN is no index
+    for held in (*HELD.values(), SPECIAL, [np.nan, *SPECIAL]):
+        if isinstance(held, tuple) or "Gather(rows" not in body:  # NaN is no index
             assert_facts_hold(model_of(body), held)
 
 
