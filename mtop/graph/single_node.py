@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxruntime
@@ -19,26 +20,37 @@ _asking = lock_delaying_fork()
 atexit.register(_asking.acquire)  # a daemon thread must not be in onnxruntime when the interpreter ends
 
 
+class SingleNode:
+    """A node to run many times. None stands for an input that is left out."""
+
+    def __init__(self, op_type: str, attributes: Iterable[ir.Attr], opset: int, outputs: int = 1) -> None:
+        node = helper.make_node(op_type, [], [f"y{k}" for k in range(outputs)])
+        node.attribute.extend(map(ir.serde.serialize_attribute, attributes))
+        self._node, self._opset = node.SerializeToString(), opset
+
+    def run(self, inputs: Sequence[Array | None]) -> list[Array]:
+        feeds = {f"x{k}": array for k, array in enumerate(inputs) if array is not None}
+        types = tuple(None if array is None else array.dtype.char for array in inputs)
+        try:
+            with _asking:
+                results: list[Array] = _session(self._node, self._opset, types).run(None, feeds)
+        except Exception as error:  # onnxruntime's errors share no base class
+            raise MtopError(f"onnxruntime: {error}") from None
+        return results
+
+
 def run_node(
     op_type: str, attributes: Iterable[ir.Attr], opset: int, inputs: Sequence[Array | None], outputs: int = 1
 ) -> list[Array]:
-    names = ["" if array is None else f"x{k}" for k, array in enumerate(inputs)]
-    node = helper.make_node(op_type, names, [f"y{k}" for k in range(outputs)])
-    node.attribute.extend(map(ir.serde.serialize_attribute, attributes))
-    feeds = {name: array for name, array in zip(names, inputs, strict=True) if array is not None}
-    types = tuple(helper.np_dtype_to_tensor_dtype(array.dtype) for array in feeds.values())
-    try:
-        with _asking:
-            results: list[Array] = _session(node.SerializeToString(), opset, types).run(None, feeds)
-    except Exception as error:  # onnxruntime's errors share no base class
-        raise MtopError(f"onnxruntime: {error}") from None
-    return results
+    return SingleNode(op_type, attributes, opset, outputs).run(inputs)
 
 
 @functools.lru_cache(maxsize=64)
-def _session(data: bytes, opset: int, types: tuple[int, ...]) -> Any:
+def _session(data: bytes, opset: int, types: tuple[str | None, ...]) -> Any:
     node = onnx.NodeProto.FromString(data)
-    inputs = [helper.make_tensor_value_info(n, t, None) for n, t in zip(filter(None, node.input), types, strict=True)]
+    node.input.extend(f"x{k}" if char else "" for k, char in enumerate(types))
+    stated = {f"x{k}": helper.np_dtype_to_tensor_dtype(np.dtype(char)) for k, char in enumerate(types) if char}
+    inputs = [helper.make_tensor_value_info(name, element_type, None) for name, element_type in stated.items()]
     graph = helper.make_graph([node], "node", inputs, [onnx.ValueInfoProto(name=name) for name in node.output])
     model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", opset)])
     options = onnxruntime.SessionOptions()

@@ -111,10 +111,19 @@ class _Simplifier:
             self.editor.at(node)
 
     def _simpler(self, node: ir.Node) -> ir.Value | None:
-        op = _function(node, 2)
+        op = (
+            _function(node, 2)
+            if standard_op(node) and len(node.inputs) == 2 and self._has_special_operand(node)
+            else None
+        )
         if op is None or op not in (ADD, SUBTRACT, MULTIPLY, DIVIDE):
             return None
         return self._without_negations(node, op) or self._without_identities(node, op)
+
+    def _has_special_operand(self, node: ir.Node) -> bool:
+        """Every rule needs one, and this is quicker to ask than the node's kind."""
+        a, b = node.inputs
+        return a is b or any(x is not None and (self.uniform(x) is not None or _negated(x)) for x in (a, b))
 
     def _without_negations(self, node: ir.Node, op: Function) -> ir.Value | None:
         editor, a, b = self.editor, operand(node, 0), operand(node, 1)

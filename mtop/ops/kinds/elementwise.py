@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from mtop.graph.single_node import run_node
+from mtop.graph.single_node import SingleNode
 from mtop.graph.values import (
     attribute,
     constant,
@@ -92,14 +92,16 @@ class Elementwise:
         has_kernel = self.dtype == np.float32 or self.function is BATCH_NORM
         if self.function.as_numpy or not has_kernel:
             return np.asarray(self.function.apply(*arrays))
-        if self.function is BATCH_NORM:
-            x, *vectors = np.broadcast_arrays(*arrays[:5])
-            arrays = [x[None], *(vector[:, 0] for vector in vectors)]
-        inputs = [np.ascontiguousarray(array) for array in arrays[: len(self.node.inputs)]]
+        if self.function is not BATCH_NORM:
+            return self._alone.run([np.ascontiguousarray(array) for array in arrays[: len(self.node.inputs)]])[0]
+        x, *columns = arrays[:5]
+        vectors = [column.ravel() if column.size == len(x) else column.repeat(len(x)) for column in columns]
+        return np.asarray(self._alone.run([np.ascontiguousarray(x)[None], *vectors])[0][0])
+
+    @cached
+    def _alone(self) -> SingleNode:
         opset = max(_OPSET_FOR_ROUNDING, _FIRST_OPSETS.get(self.node.op_type, 0))
-        stated = [item for item in self.node.attributes.values() if item.name != "spatial"]
-        (y,) = run_node(self.node.op_type, stated, opset, inputs)
-        return y[0] if self.function is BATCH_NORM else y
+        return SingleNode(self.node.op_type, [a for a in self.node.attributes.values() if a.name != "spatial"], opset)
 
 
 def bounds(function: Function, operands: Sequence[Interval | Array]) -> Interval:
