@@ -80,7 +80,8 @@ def meet(ours: Places, theirs: Places) -> bool | None:
     pairs = [(axis, theirs[value]) for value, axis in ours.items() if value in theirs]
     if any(a and a == b for a, b in pairs):
         return True
-    return False if pairs and (GONE in pairs[0] or None not in pairs[0]) else None
+    known_apart = bool(pairs) and (GONE in pairs[0] or None not in pairs[0])
+    return False if known_apart else None
 
 
 def may_lead(places: Places, value: ir.Value) -> bool:
@@ -112,9 +113,12 @@ def _moved(node: ir.Node, index: int, axis: int | None) -> int | None:
         return GONE if kind.axis == axis else axis
     if isinstance(kind, Pool | Rowwise) and _reduces(kind):
         reduced = [k - len(before) for k in kind.axes]
-        return GONE if axis in reduced else axis + (len(after) < len(before)) * sum(k > axis for k in reduced)
+        dropped_behind = sum(k > axis for k in reduced) if len(after) < len(before) else 0
+        return GONE if axis in reduced else axis + dropped_behind
     if gathered_axis(node) == 0:
-        return GONE if (index, axis) == (0, -len(before)) else axis + index * (len(before) - len(after))
+        if index == 0:
+            return GONE if axis == -len(before) else axis
+        return axis + len(before) - len(after)  # the indices' axes come first
     if index == 0 and axis == -len(before):
         return -len(after) if before[:1] == after[:1] else None
     return axis if index == 0 and before == after else None

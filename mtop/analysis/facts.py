@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from mtop.analysis import sums
 from mtop.analysis.scaled import WRAPPED, Scaled, finite_size, roundoff
-from mtop.analysis.units import common_unit, grains, unit_of_arrays
+from mtop.analysis.units import common_unit, grains, is_power_of_two, unit_of_arrays
 from mtop.analysis.weights import stated_scale
 from mtop.graph.values import constant, dims, dtype_of, is_numeric, operand
 from mtop.kernels.base import Array, DType
@@ -43,13 +43,17 @@ class Facts:
         todo = [value]
         while todo:  # no recursion: graphs are deep
             top = todo[-1]
-            derived = top not in self._known and top.const_value is None and self.kind(top.producer())
-            inputs = top.producer().inputs if derived else ()  # type: ignore[union-attr]
-            if missing := [v for v in inputs if v is not None and v.const_value is None and v not in self._known]:
+            if missing := self._unknown_sources(top):
                 todo += missing
             elif todo.pop() not in self._known:
                 self._known[top] = self._derive(top)
         return self._known[value]
+
+    def _unknown_sources(self, value: ir.Value) -> list[ir.Value]:
+        node = value.producer()
+        if node is None or value in self._known or value.const_value is not None or not self.kind(node):
+            return []
+        return [x for x in node.inputs if x is not None and x.const_value is None and x not in self._known]
 
     def kind(self, node: ir.Node | None) -> Kind | None:
         if node not in self._kinds:
@@ -107,10 +111,12 @@ def _line(x: Scaled, op: Elementwise, dtype: DType) -> Scaled:
     constants = [item for item in op.operands if isinstance(item, np.ndarray)]
     partial = np.abs(gain) * finite_size(*x.ideal) + np.abs(offset)
     if op.function is elementwise.BATCH_NORM:
-        return y.stored_as(dtype, 0, partial + np.abs(gain * constants[2]) + np.abs(constants[1]), roundings=8)
+        _, bias, mean, *_ = constants
+        return y.stored_as(dtype, 0, partial + np.abs(gain * mean) + np.abs(bias), roundings=8)
     # A quotient is exact only where its divisor is a power of two.
-    divides_evenly = op.function is not elementwise.DIVIDE or (grains(gain) == np.abs(gain)).all()
-    return y.stored_as(dtype, np.minimum(grains(gain) * x.grains, grains(offset)) * divides_evenly, partial)
+    divides_evenly = op.function is not elementwise.DIVIDE or is_power_of_two(gain)
+    grain = np.minimum(grains(gain) * x.grains, grains(offset)) if divides_evenly else 0
+    return y.stored_as(dtype, grain, partial)
 
 
 def _curved(facts: Facts, op: Elementwise, dtype: DType) -> Scaled | None:
@@ -189,10 +195,12 @@ def _on_lattice(low: Array, high: Array, scale: Array, bias: Array, nan: bool, d
     """The result of a step function. With `rounded`, it may miss its lattice by a few roundings."""
     ends = [np.where(scale == 0, 0, np.rint((end - bias) / scale)) for end in (low, high)]
     y = Scaled.of(scale, bias, np.minimum(*ends), np.maximum(*ends), 0, whole=True, nan=nan)
-    if (y.scale == 1).all() and not y.bias.any() and dtype.kind == "f" and not rounded:
+    is_its_own_number = (y.scale == 1).all() and not y.bias.any()
+    if is_its_own_number and dtype.kind == "f" and not rounded:
         return y  # a float that was rounded to a whole number is one, however large
     partial = np.abs(scale) * finite_size(y.low, y.high) + np.abs(bias)
-    grain = y.grains * (not rounded or bool((grains(scale) == np.abs(scale)).all()))
+    may_miss = rounded and not is_power_of_two(scale)
+    grain = 0 if may_miss else y.grains
     return y.stored_as(dtype, grain, partial, roundings=16 if rounded else 3)
 
 

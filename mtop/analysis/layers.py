@@ -106,10 +106,10 @@ class Terms:
 
     def _usable_kind(self, node: ir.Node, y: ir.Value) -> Kind | None:
         kind = self.facts.explanation(y)
-        fixed = all(
-            static_shape(value) is not None and _size(value) for value in (*reads(node), y) if value.const_value is None
-        )
-        return kind if fixed and not (isinstance(kind, Move) and not kind.is_static) else None
+        varying = [value for value in (*reads(node), y) if value.const_value is None]
+        has_fixed_shapes = all(static_shape(value) is not None and _size(value) for value in varying)
+        moves_at_run_time = isinstance(kind, Move) and not kind.is_static
+        return kind if has_fixed_shapes and not moves_at_run_time else None
 
     def _layers(self, y: ir.Value) -> Term:
         layers = [trace.layer(y, self.facts[y]) for trace in self._traces[y]]
@@ -121,8 +121,9 @@ class Terms:
         polynomial = len(tensors) == 2 and op.function in (elementwise.ADD, elementwise.SUBTRACT, elementwise.MULTIPLY)
         chains = [self._traces_of(value) for value in op.data]
         if len({len(pieces) for pieces in chains}) == 1:
-            bent = any(trace.bend for pieces in chains for trace in pieces)
-            bends = not is_line and (not polynomial or (bent and not all(t.bend for p in chains for t in p)))
+            bent = [trace.bend is not None for pieces in chains for trace in pieces]
+            # A sum or product bends only where it mixes a bent chain with a straight one, as in x * Sigmoid(x).
+            bends = not is_line and (not polynomial or (any(bent) and not all(bent)))
             found = [traces.through(op, pieces, bends) for pieces in zip(*chains, strict=True)]
             if all(found):
                 self._traces[y] = [trace for trace in found if trace]
@@ -140,8 +141,11 @@ class Terms:
         signs, operands = (1, -1 if op.function is elementwise.SUBTRACT else 1), []
         for sign, value in zip(signs, tensors, strict=True):
             x = self.facts[value]
-            factor, offset = sign * x.scale / held.scale, np.zeros(()) if held.whole else sign * x.bias
-            operands.append(Operand(self[value], compressed(np.rint(factor) if held.whole else factor), offset))
+            factor = sign * x.scale / held.scale
+            if held.whole:  # the biases have gone into the result's
+                operands.append(Operand(self[value], compressed(np.rint(factor))))
+            else:
+                operands.append(Operand(self[value], compressed(factor), sign * x.bias))
         return Sum(*own, operands)
 
     def _of_several(self, op: Elementwise, y: ir.Value) -> Term:
@@ -166,8 +170,8 @@ class Terms:
     def _join(self, join: Join, y: ir.Value) -> Term:
         varying = [value for value in join.parts if value.const_value is None]
         pieces = [(k, trace) for k, value in enumerate(varying) for trace in self._traces_of(value)]
-        splits = self._canonical and varying == join.parts and len(pieces) <= _MOST_TRACES
-        if splits and any(trace.bend for _, trace in pieces):
+        may_follow = self._canonical and varying == join.parts and len(pieces) <= _MOST_TRACES
+        if may_follow and any(trace.bend for _, trace in pieces):
             self._traces[y] = [trace.joined(join, k) for k, trace in pieces]
 
         def picks() -> Array:
@@ -209,7 +213,8 @@ class Terms:
         while isinstance(move := self.facts.explanation(value), Move) and move.is_static:
             if move.fill is not None:
                 low, high = self.facts[move.x].ideal
-                if not (move.fill <= low if pool.takes == "max" else move.fill >= high).all():
+                never_wins = move.fill <= low if pool.takes == "max" else move.fill >= high
+                if not never_wins.all():
                     break
             moves.append((move, value))
             value = move.x

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mtop.analysis.scaled import Scaled, finite_size, roundoff, times
-from mtop.analysis.units import ROUNDING, grains, row_grains, unit_of_arrays
+from mtop.analysis.units import ROUNDING, grains, is_power_of_two, row_grains, unit_of_arrays
 from mtop.analysis.weights import Block, blocks, unit_of
 from mtop.graph.values import rank
 from mtop.kernels.base import Array, DType
@@ -59,7 +59,8 @@ def of_products(a: Scaled, b: Scaled, terms: int, dtype: DType, square: bool = F
     corners = [np.where(q == 0, 0, times(p, q)) for p in (a.low, a.high) for q in (b.low, b.high)]
     low, high = terms * functools.reduce(np.minimum, corners), terms * functools.reduce(np.maximum, corners)
     size_a, size_b = finite_size(*a.bounds), finite_size(*b.bounds)
-    error = terms * (times(a.error, size_b) + times(b.error, size_a)) + np.where(np.isinf(a.error + b.error), np.inf, 0)
+    error_of_term = times(a.error, size_b) + times(b.error, size_a)
+    error = np.where(np.isinf(a.error + b.error), np.inf, terms * error_of_term)
     y = Scaled.of(a.scale * b.scale, 0, np.maximum(low, 0) if square else low, high, error, whole=a.whole, nan=nan)
     return y.stored_as(dtype, grain, terms * size_a * size_b, _roundings(terms, dtype))
 
@@ -123,7 +124,8 @@ def _block_sums(block: Block, x: _Inputs, unit: Array | None, grain: float) -> _
         factor = np.broadcast_to(scale / unit[:, None], signed.shape)
         whole = np.rint(weights * factor[..., None].astype(weights.dtype))
         whole_signed, whole_sizes = (w.sum(axis=2, dtype=np.float64) for w in (whole, np.abs(whole)))
-        if not (row_grain.all() and (whole * unit[:, None, None] == weights * np.asarray(scale)[..., None]).all()):
+        on_lattice = row_grain.all() and (whole * unit[:, None, None] == weights * np.asarray(scale)[..., None]).all()
+        if not on_lattice:
             errors = errors + 2 * ROUNDING * unit * _weigh(whole_sizes, finite_size(low, high))
     up, down = (whole_sizes + whole_signed) / 2, (whole_signed - whole_sizes) / 2
     least, most = _weigh(up, low) + _weigh(down, high), _weigh(up, high) + _weigh(down, low)
@@ -133,7 +135,7 @@ def _block_sums(block: Block, x: _Inputs, unit: Array | None, grain: float) -> _
 
 
 def of_weights(x: Scaled, product: Product, dtype: DType) -> Scaled | None:
-    grain, x = x.grain * (product.gain == 1), weighed(x, product)
+    grain, x = x.grain if product.gain == 1 else 0, weighed(x, product)
     low, high = by_group(x.low, product, np.minimum), by_group(x.high, product)
     if product.windows is not None and product.windows.padded:
         low, high = np.minimum(low, 0), np.maximum(high, 0)
@@ -145,7 +147,8 @@ def of_weights(x: Scaled, product: Product, dtype: DType) -> Scaled | None:
             return of_weights(x.as_real(), product, dtype)
         parts.append(_block_sums(block, inputs, unit, grain))
     y = _Outputs(*(product.on_channels(np.concatenate(field)) for field in zip(*parts, strict=True)))
-    if np.isnan(y.low + y.bias).any() or np.isnan(y.high).any() or not np.isfinite(y.partial + product.bias).all():
+    undefined = np.isnan(y.low + y.bias).any() or np.isnan(y.high).any()
+    if undefined or not np.isfinite(y.partial + product.bias).all():
         return None
     gain = product.gain
     ideal = gain * y.unit, gain * y.bias + product.bias, y.low, y.high, abs(gain) * y.error
@@ -177,12 +180,14 @@ def of_pool(x: Scaled, pool: Pool, dtype: DType) -> Scaled | None:
         return Scaled.of(scale, bias, low, high, error, whole=x.whole, nan=x.nan)
     if pool.padded:
         low, high = np.minimum(low, 0), np.maximum(high, 0)
-    divisor = np.ones(()) if pool.takes == "sum" else np.asarray(terms) if pool.counts_padding else pool.counts()
+    divisor: Array | None = np.ones(())
+    if pool.takes == "mean":
+        divisor = np.asarray(terms) if pool.counts_padding else pool.counts()
     if terms is None or divisor is None or (pool.takes == "mean" and dtype.kind != "f"):
         return None
     share = terms / divisor
     found = Scaled.of(
         scale / divisor, bias * share, terms * low, terms * high, error * share, whole=x.whole, nan=not x.finite
     )
-    halves_evenly = (grains(divisor) == divisor).all()
-    return found.stored_as(dtype, grain / divisor * halves_evenly, size * share, _roundings(terms, dtype))
+    grain_of_mean = grain / divisor if is_power_of_two(divisor) else 0
+    return found.stored_as(dtype, grain_of_mean, size * share, _roundings(terms, dtype))

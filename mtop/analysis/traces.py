@@ -100,18 +100,17 @@ def through(op: Elementwise, traces: Sequence[Trace], bends: bool) -> Trace | No
         return None
     by_value = dict(zip(op.data, spread, strict=True))
     arrays = [by_value[x].rows if isinstance(x, ir.Value) else compressed(x.astype(np.float64)) for x in op.operands]
-    rows, maps = first.rows, [None if isinstance(x, ir.Value) else a for x, a in zip(op.operands, arrays, strict=True)]
-    if others or any(array is not None and array.ndim for array in maps):
+    is_constant = [not isinstance(x, ir.Value) for x in op.operands]
+    is_one_number = [constant and not array.ndim for constant, array in zip(is_constant, arrays, strict=True)]
+    rows, maps = first.rows, [array if constant else None for constant, array in zip(is_constant, arrays, strict=True)]
+    if others or is_constant != is_one_number:
         spelled = list(np.broadcast_arrays(first.rows, *arrays))
         rows = np.where(spelled[0] == ELSEWHERE, ELSEWHERE, np.arange(spelled[0].size).reshape(spelled[0].shape))
         if len(varying_axes(rows, rows.ndim)) > 1:  # as where a move has spread few channels over a whole image
             elsewhere = rows == ELSEWHERE
             spelled, rows = combinations(first.rows, *arrays)
             rows = np.where(elsewhere, ELSEWHERE, rows)
-        maps = [
-            array if own is not None and not own.ndim else s.ravel()
-            for own, array, s in zip(maps, arrays, spelled[1:], strict=True)
-        ]
+        maps = [array if one else s.ravel() for one, array, s in zip(is_one_number, arrays, spelled[1:], strict=True)]
     operands = [
         Earlier(by_value[x].link, numbers) if isinstance(x, ir.Value) else np.asarray(numbers)
         for x, numbers in zip(op.operands, maps, strict=True)

@@ -22,6 +22,11 @@ def grains(data: Array) -> Array:
     return np.where(np.isfinite(data), found, 0)
 
 
+def is_power_of_two(data: Array) -> bool:
+    """Whether every number is one, of either sign."""
+    return bool((grains(data) == np.abs(data)).all())
+
+
 def row_grains(rows: Array) -> Array:
     """For each row: the largest power of two that divides all of it, or 0 if that is tiny beside it."""
     sizes = np.abs(rows).max(axis=1).astype(np.float64)
@@ -31,7 +36,8 @@ def row_grains(rows: Array) -> Array:
         scaled = rows * (1 / unit[:, None]).astype(np.promote_types(rows.dtype, np.float32))
         whole = scaled.astype(np.int32)
     bits = np.bitwise_or.reduce(whole, axis=1)
-    return np.where(sizes == 0, _ANY_GRAIN, unit * (bits & -bits) * (usable & (whole == scaled).all(axis=1)))
+    found = np.where(usable & (whole == scaled).all(axis=1), unit * (bits & -bits), 0)
+    return np.where(sizes == 0, _ANY_GRAIN, found)
 
 
 def fits(rows: Array, unit: Array) -> Array:

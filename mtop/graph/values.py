@@ -116,7 +116,7 @@ def sole_reader(value: ir.Value) -> ir.Node | None:
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
-    return [a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+    return [a.as_graph() for a in node.attributes.data.values() if a.type == ir.AttributeType.GRAPH]
 
 
 def all_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:

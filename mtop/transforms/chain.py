@@ -16,6 +16,8 @@ from mtop.ops.kinds import Elementwise, Kind, Move, Pool, kind_of
 from mtop.ops.kinds.broadcast import along, may_widen, with_rank
 from mtop.ops.kinds.elementwise import CLAMP
 
+Passes = Callable[[ir.Value, bool], bool]
+
 
 class Link(NamedTuple):
     """An op, the input that the data comes in by, and the channel axis there (None for one shared row).
@@ -48,27 +50,32 @@ class Chain:
     links: list[Link]  # in running order; moves of data come first only where the later ones undo them
 
     @classmethod
-    def before(cls, end: ir.Value, axis: int | None, passes: Callable[[ir.Value, bool], bool]) -> "Chain":
+    def before(cls, end: ir.Value, axis: int | None, passes: Passes) -> "Chain":
         """The longest chain that ends in a tensor. With `axis=None`, the chain's constants choose the axis.
 
         `passes(value, moves_data)` says whether the chain may take in the node that makes a value.
         """
-        chain, obstacle = cls._on_axis(end, axis, passes)
+        makers: dict[ir.Value, Kind | None] = {}  # each axis meets the same nodes
+        chain, obstacle = cls._on_axis(end, axis, passes, makers)
         if axis is not None or not isinstance(obstacle, Elementwise) or obstacle.line is None:
             return chain  # no other axis could get further
-        others = (cls._on_axis(end, k, passes)[0] for k, n in enumerate(dims(end) or ()) if n and n > 1)
+        others = (cls._on_axis(end, k, passes, makers)[0] for k, n in enumerate(dims(end) or ()) if n and n > 1)
         return max([chain, *others], key=lambda chain: len(chain.arithmetic))
 
     @classmethod
     def _on_axis(
-        cls, end: ir.Value, axis: int | None, passes: Callable[[ir.Value, bool], bool]
+        cls, end: ir.Value, axis: int | None, passes: Passes, makers: dict[ir.Value, Kind | None]
     ) -> tuple["Chain", Kind | None]:
         """The chain, and the op at which it stops."""
         links: list[Link] = []
         value, at, direction = end, axis, np.ones(1)
-        while (link := _link(op := _maker(value), at)) and passes(value, link.moves_data):
-            if isinstance(op, Pool) and not (direction > 0).all():
-                break  # behind a falling function, the pool's largest value is the smallest
+        while True:
+            op = makers[value] = makers.get(value) or _maker(value)
+            link = _link(op, at)
+            # Behind a falling function, a pool's largest value is the smallest.
+            pools_wrongly = isinstance(op, Pool) and not (direction > 0).all()
+            if link is None or pools_wrongly or not passes(value, link.moves_data):
+                break
             links.append(link)
             value, at, direction = link.source, link.axis, direction * link.direction
         moves = [link for link in reversed(links) if link.moves_data]

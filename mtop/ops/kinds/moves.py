@@ -87,7 +87,9 @@ class Move:
 
     def _run(self, numbers: Array, y: ir.Value) -> Array:
         node = self.node
-        others = [None if self.pads and k == 2 else constant(value) for k, value in enumerate(node.inputs) if k]
+        others = [constant(value) for value in node.inputs[1:]]
+        if self.pads and len(others) > 1:
+            others[1] = None  # the fill
         stated = [item for item in node.attributes.values() if not (self.pads and item.name == "value")]
         opset = node.graph.opset_imports[""]  # type: ignore[union-attr]
         results = run_node(node.op_type, stated, opset, [numbers.astype(np.float32), *others], len(node.outputs))
@@ -189,7 +191,9 @@ def _read_dropout(node: ir.Node) -> Move | None:
 
 def _read_join(node: ir.Node) -> Join | None:
     axis, size = attribute(node, "axis"), rank(node.outputs[0])
-    return Join(node, axis % size - size) if size else Join(node, axis) if axis < 0 else None
+    if size:
+        return Join(node, axis % size - size)
+    return Join(node, axis) if axis < 0 else None
 
 
 READERS: dict[str, Callable[[ir.Node], Move | Join | None]] = {

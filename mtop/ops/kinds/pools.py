@@ -79,6 +79,11 @@ class Pool:
         return counts is None or not counts.all()
 
 
+def _has_only_full_windows(pool: Pool) -> bool:
+    counts = pool.counts()
+    return counts is not None and bool((counts == pool.size).all())
+
+
 def _sliding(takes: Takes) -> Callable[[ir.Node], Pool | None]:
     def read(node: ir.Node) -> Pool | None:
         kernel = attribute(node, "kernel_shape", ())
@@ -86,7 +91,7 @@ def _sliding(takes: Takes) -> Callable[[ir.Node], Pool | None]:
         if windows is None or len(node.outputs) > 1 or rank(operand(node, 0)) != len(kernel) + 2:
             return None
         pool = Pool(node, takes, tuple(range(2, len(kernel) + 2)), windows, counts_padding=counts_padding)
-        if counts_padding and windows.overhangs and not np.array_equal(pool.counts(), pool.size):  # type: ignore[arg-type]
+        if counts_padding and windows.overhangs and not _has_only_full_windows(pool):
             return None  # releases of onnxruntime differ on the divisor
         return pool
 

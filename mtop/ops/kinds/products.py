@@ -92,10 +92,11 @@ def _read_matrix(node: ir.Node) -> Product | MatrixProduct | None:
     matrix, bias, by_rows = constant(node.inputs[1]), _bias(node), summed_axes(node) == (-1, -1)
     if matrix is None or matrix.ndim != 2:
         plain = not node.attributes and optional_operand(node, 2) is None
-        return MatrixProduct(node) if plain and min(rank(v) or 0 for v in node.inputs[:2] if v) >= 2 else None
+        both_matrices = all((rank(value) or 0) >= 2 for value in node.inputs[:2] if value)
+        return MatrixProduct(node) if plain and both_matrices else None
     if bias is None or attribute(node, "transA") or not matrix.size or not attribute(node, "alpha", 1.0):
         return None
-    if (dims(operand(node, 0)) or (None,))[-1] not in (None, matrix.shape[by_rows]):
+    if (dims(operand(node, 0)) or (None,))[-1] not in (None, matrix.shape[1 if by_rows else 0]):
         return None
     bias = attribute(node, "beta", 1.0) * bias.astype(np.float64)
     gain = attribute(node, "alpha", 1.0)
@@ -104,10 +105,14 @@ def _read_matrix(node: ir.Node) -> Product | MatrixProduct | None:
 
 def _read_convolution(node: ir.Node) -> Product | None:
     weights, bias, groups = constant(node.inputs[1]), _bias(node), attribute(node, "group", 1)
-    if weights is None or bias is None or weights.ndim < 3 or not weights.size or groups < 1 or len(weights) % groups:
+    if weights is None or bias is None or weights.ndim < 3 or not weights.size:
+        return None
+    if groups < 1 or len(weights) % groups:
         return None
     windows, transposed = Windows.of(node, weights.shape[2:]), node.op_type == "ConvTranspose"
-    inputs, outputs = (len(weights), groups * weights.shape[1])[:: 1 if transposed else -1]
+    outputs, inputs = len(weights), groups * weights.shape[1]
+    if transposed:
+        inputs, outputs = outputs, inputs
     channels = (dims(operand(node, 0)) or (None, None))[1]
     if windows is None or channels not in (None, inputs) or bias.shape not in ((), (outputs,)):
         return None

@@ -108,7 +108,8 @@ def _scale_and_zero(node: ir.Node) -> list[Array] | None:
     """Those of QuantizeLinear or DequantizeLinear, on their axis."""
     stated, size = optional_operand(node, 2), rank(operand(node, 0))
     scale, zero = constant(node.inputs[1]), np.zeros(()) if stated is None else constant(stated)
-    if scale is None or zero is None or attribute(node, "block_size") or zero.dtype.kind not in "iuf":
+    by_blocks = attribute(node, "block_size")
+    if scale is None or zero is None or by_blocks or zero.dtype.kind not in "iuf":
         return None
     if scale.size > 1 and size is None:
         return None
@@ -131,7 +132,8 @@ def _read_dequantize(node: ir.Node) -> Elementwise | None:
 
 def _read_cast(node: ir.Node) -> Elementwise:
     source, target = dtype_of(operand(node, 0)).kind, dtype_of(node.outputs[0]).kind
-    function = _IS_NONZERO if target == "b" else TRUNCATE if source == "f" and target != "f" else CONVERT
+    to_number = TRUNCATE if source == "f" and target != "f" else CONVERT
+    function = _IS_NONZERO if target == "b" else to_number
     return Elementwise(node, function, [operand(node, 0)])
 
 

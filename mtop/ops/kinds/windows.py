@@ -32,13 +32,15 @@ class Windows(NamedTuple):
         size, plain = len(kernel), cls.plain(kernel)
         strides, dilations = (tuple(attribute(node, name) or plain.strides) for name in ("strides", "dilations"))
         mode, pads = attribute(node, "auto_pad") or "NOTSET", attribute(node, "pads") or (0,) * 2 * size
-        if (len(strides), len(dilations), len(pads)) != (size, size, 2 * size) or min(*strides, *dilations, 1) < 1:
+        suits_kernel = (len(strides), len(dilations), len(pads)) == (size, size, 2 * size)
+        if not suits_kernel or min(*strides, *dilations, 1) < 1:
             return None
         if mode.startswith("SAME"):
             lengths = [n for n in (dims(operand(node, 0)) or ())[2:] if n is not None]
             if len(lengths) != size or max(dilations) > 1:
                 return None
-            totals = [(-(-n // s) - 1) * s + k - n for n, s, k in zip(lengths, strides, kernel, strict=True)]
+            last_starts = [(n - 1) // stride * stride for n, stride in zip(lengths, strides, strict=True)]
+            totals = [start + k - n for start, k, n in zip(last_starts, kernel, lengths, strict=True)]
             if min(totals) < 0:  # releases of onnxruntime differ on whether that crops
                 return None
             before = [(total + (mode == "SAME_LOWER")) // 2 for total in totals]
