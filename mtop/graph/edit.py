@@ -185,6 +185,11 @@ class Editor:
     def concat(self, parts: Sequence[Operand], axis: int) -> ir.Value:
         return self.op("Concat", *parts, axis=axis)
 
+    def split(self, x: ir.Value, sizes: Sequence[int], axis: int) -> list[ir.Value]:
+        if self.opset < 13:
+            return list(self.node("Split", [x], {"axis": axis, "split": sizes}, outputs=len(sizes)).outputs)
+        return list(self.node("Split", [x, _as_integers(sizes)], {"axis": axis}, outputs=len(sizes)).outputs)
+
     def gather(self, x: Operand, indices: ir.Value | npt.ArrayLike, axis: int) -> ir.Value:
         return self.op("Gather", x, _as_integers(indices), axis=axis)
 

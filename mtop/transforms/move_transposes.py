@@ -171,7 +171,6 @@ def _pad(editor: Editor, node: ir.Node, x: ir.Value, perm: list[int]) -> ir.Valu
     elif (known := constant(pads)) is not None:
         inputs[1] = known[order]
     else:
-        count = {"num_outputs": len(order)} if editor.opset >= 18 else {}
-        parts = editor.node("Split", [pads], {"axis": 0, **count}, outputs=len(order)).outputs
+        parts = editor.split(pads, [1] * len(order), 0)
         inputs[1] = editor.concat([parts[k] for k in order], 0)
     return editor.copy(node, inputs)

@@ -41,9 +41,7 @@ def add_split(editor: Editor, x: ir.Value, sizes: tuple[int, ...]) -> list[ir.Va
     axis = last_axis(x)
     if min(sizes, default=0) < 1 or (dims(x) or ())[axis] not in (None, sum(sizes)):
         raise MtopError(f"cannot split an input of shape {show_shape(dims(x))} into {list(sizes)} channels")
-    if editor.opset < 13:
-        return list(editor.node("Split", [x], {"axis": axis, "split": sizes}, outputs=len(sizes)).outputs)
-    return list(editor.node("Split", [x, np.array(sizes, np.int64)], {"axis": axis}, outputs=len(sizes)).outputs)
+    return editor.split(x, sizes, axis)
 
 
 def _split(editor: Editor, node: ir.Node, a: Attributes) -> list[ir.Value]:
