@@ -15,7 +15,7 @@ from mtop.analysis.weights import stated_scale
 from mtop.graph.values import constant, dims, dtype_of, is_numeric, operand
 from mtop.kernels.base import Array, DType
 from mtop.ops.kinds import Elementwise, Join, Kind, MatrixProduct, Move, Pool, Product, Rowwise, elementwise, kind_of
-from mtop.ops.kinds.steps import LOOKUP
+from mtop.ops.kinds.steps import LOOKUP, THRESHOLDS
 from mtop.ops.multithreshold import ThresholdNode
 
 _APPROXIMATION = 2.0**-18  # how far onnxruntime's Sigmoid, Erf and the like may be off
@@ -92,10 +92,34 @@ def _elementwise(facts: Facts, op: Elementwise, y: ir.Value) -> Scaled | None:
         return _line(facts[op.data[0]], op, dtype_of(y))
     tensors = [facts[item] for item in op.operands if isinstance(item, ir.Value)]
     if len(tensors) == 2 and op.function in (elementwise.ADD, elementwise.SUBTRACT):
-        return sums.of_two(tensors[0], tensors[1], op.function is elementwise.SUBTRACT, dtype_of(y))
+        total = sums.of_two(tensors[0], tensors[1], op.function is elementwise.SUBTRACT, dtype_of(y))
+        return _of_two_thresholds(facts, op, total)
     if len(tensors) == 2 and op.function is elementwise.MULTIPLY:
         return sums.of_products(tensors[0], tensors[1], 1, dtype_of(y), square=len(op.data) == 1)
     return _curved(facts, op, dtype_of(y))
+
+
+def _of_two_thresholds(facts: Facts, op: Elementwise, total: Scaled) -> Scaled:
+    """Thresholds on the same tensor move together, so their sum or difference reaches less than their bounds do."""
+
+    def original(value: ir.Value) -> ir.Value:
+        while isinstance(move := facts.kind(value.producer()), Move) and move.is_copy:
+            value = move.x
+        return value
+
+    kinds = [facts.explanation(original(value)) for value in op.data]
+    steps = [kind for kind in kinds if isinstance(kind, Elementwise) and kind.function.name == THRESHOLDS]
+    if len(steps) != 2 or original(steps[0].data[0]) is not original(steps[1].data[0]) or not total.exact:
+        return total
+    rows = np.broadcast_arrays(*(np.asarray(step.operands[1]) for step in steps))
+    tables = [np.asarray(constant(step.node.inputs[1]))[own] for step, own in zip(steps, rows, strict=True)]
+    edges = np.concatenate([*tables, np.full((*rows[0].shape, 1), np.nan)], axis=-1)  # NaN reaches none
+    levels = op.function.apply(
+        *(step.function.apply(edges, own[..., None]) for step, own in zip(steps, rows, strict=True))
+    )
+    ends = [np.rint((extreme(levels, axis=-1) - total.bias) / total.scale) for extreme in (np.min, np.max)]
+    low, high = np.fmax(total.low, np.minimum(*ends)), np.fmin(total.high, np.maximum(*ends))
+    return Scaled.of(total.scale, total.bias, low, high, total.error, whole=True, nan=total.nan)
 
 
 def _line(x: Scaled, op: Elementwise, dtype: DType) -> Scaled:

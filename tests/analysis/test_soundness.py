@@ -135,3 +135,19 @@ def test_a_quotient_that_is_no_number_at_one_point_is_tabulated_there():
     layer = whole_graph(network.model)[network.outputs[0]]
     levels = layer.curve.stairs.at(layer.curve.rows, x[None])[0]
     np.testing.assert_array_equal(2 * levels - 1, run(model, x=x)[0])
+
+
+def test_a_difference_of_thresholds_on_one_tensor_has_the_range_that_it_reaches():
+    model = graph(
+        """(float[1,2] x) => (float[1,2] y) {
+            rises = q.MultiThreshold<out_bias=-1.0>(x, up)
+            copy = Identity(x)
+            falls = q.MultiThreshold(copy, down)
+            y = Sub(rises, falls)
+        }""",
+        up=[[0, 1, 2, 3], [-2, -1, 2, 2]],
+        down=[[-1, 0.5]],
+    )
+    network, terms, found = assert_sound(model, inputs((1, 2), 0, 400))
+    held, data = terms.facts[network.outputs[0]], found[network.outputs[0]]
+    np.testing.assert_array_equal(held.ideal, [data.min(axis=0).ravel(), data.max(axis=0).ravel()])
