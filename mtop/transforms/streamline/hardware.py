@@ -7,7 +7,7 @@ import numpy as np
 import onnx.version_converter
 import onnx_ir as ir
 
-from mtop.graph.datatypes import ANNOTATIONS, bit_width, integer_range, label, set_label
+from mtop.graph.datatypes import ANNOTATIONS, label, set_label
 from mtop.graph.edit import Editor
 from mtop.graph.load import QONNX, load
 from mtop.graph.values import (
@@ -21,7 +21,6 @@ from mtop.graph.values import (
     static_shape,
 )
 from mtop.kernels.base import Array, MtopError
-from mtop.ops.axis import layout_for
 from mtop.ops.kinds import Elementwise, Join, Move, Pool, Product, kind_of
 from mtop.ops.kinds.windows import Windows
 from mtop.ops.multithreshold import ThresholdNode
@@ -29,10 +28,21 @@ from mtop.ops.windows import add_patches
 from mtop.transforms.context import axis_of, write_threshold
 from mtop.transforms.streamline import labels, matrices
 from mtop.transforms.streamline.draft import COUNTS_MATCHES
-from mtop.transforms.streamline.layouts import IMAGES, Axes, Layouts, Placed, in_order, labelled_as, rearranged
+from mtop.transforms.streamline.layouts import (
+    IMAGES,
+    LAYOUT,
+    Axes,
+    Layouts,
+    Placed,
+    in_order,
+    labelled_as,
+    mark_channels_last,
+    rearranged,
+)
+from mtop.transforms.streamline.pools import add_max_pool, add_window_sums
 from mtop.transforms.streamline.spelling import DEPTHWISE
 
-_LAYOUT, _SPARSITY = "tensor_layout", "tensor_sparsity"
+_SPARSITY = "tensor_sparsity"
 _LARGEST_POOL_MATRIX = 1 << 26
 _SIZES_AS_INPUT = 13  # the first opset whose Split takes them so
 
@@ -44,14 +54,6 @@ def _shape(value: ir.Value) -> tuple[int, ...]:
 def _places(node: ir.Node) -> tuple[int, ...]:
     """The height and width of what a convolution or pool gives."""
     return (*_shape(node.outputs[0])[2:], 1, 1)[:2]
-
-
-def _mark_channels_last(*tensors: ir.Value) -> None:
-    """FINN goes by a tensor's annotation, whatever its node says."""
-    for tensor in tensors:
-        size = rank(tensor) or 0
-        if 2 <= size <= 4:
-            labels.annotate(tensor, _LAYOUT, list(layout_for(size - 1, size)))
 
 
 def with_split_sizes(model: ir.Model, default_axis: int | None) -> ir.Model:
@@ -99,8 +101,8 @@ class Hardware:
             if new is not None:
                 new.name = name
         for x in self._graph.inputs:
-            if rank(x) == 4 and _LAYOUT not in x.meta.get(ANNOTATIONS, {}):
-                labels.annotate(x, _LAYOUT, list("NCHW"))
+            if rank(x) == 4 and LAYOUT not in x.meta.get(ANNOTATIONS, {}):
+                labels.annotate(x, LAYOUT, list("NCHW"))
 
     def _is_transpose(self, node: ir.Node) -> bool:
         kind = self._kinds[node]
@@ -151,7 +153,7 @@ class Hardware:
     def _threshold(self, node: ir.Node, x: ir.Value, table: ir.Value) -> ir.Value:
         y = labelled_as(write_threshold(self._editor, x, table, (rank(x) or 1) - 1, like=node), node.outputs[0])
         self._names[y.producer()] = node.name
-        _mark_channels_last(x, y)
+        mark_channels_last(x, y)
         return y
 
     def _combine(self, kind: Join | Elementwise) -> list[Placed] | None:
@@ -179,7 +181,7 @@ class Hardware:
             return self._flatten(move)
         if move.patches:
             return None
-        if (windows := _as_padding(move)) is not None:
+        if (windows := _as_padding(move)) is not None and not _pads_thin_axis(windows, move.x):
             padded = add_patches(self._editor, self._image(move.x), matrices.as_window(windows))
             return [Placed(padded, IMAGES[rank(move.x)])]
         axes = self._axes_for(move.x)
@@ -189,7 +191,7 @@ class Hardware:
         x, (inputs, stated) = self._layouts.arranged(move.x, axes), changes
         results = self._editor.node(node.op_type, [x, *inputs], stated, outputs=len(node.outputs)).outputs
         if axes == IMAGES.get(rank(move.x)):
-            _mark_channels_last(x, *results)
+            mark_channels_last(x, *results)
         return [Placed(y, axes) for y in results]
 
     def _flatten(self, move: Move) -> list[Placed] | None:
@@ -246,7 +248,11 @@ class Hardware:
             if label(source) == label(padding.x):
                 source, windows = padding.x, windows._replace(before=before, after=after)
         x, axes = self._image(source), IMAGES[rank(source)]
-        if weights.shape[:2] == (product.groups, 1) and (weights == 1).all() and (y := self._window_sums(x, windows)):
+        if (
+            weights.shape[:2] == (product.groups, 1)
+            and (weights == 1).all()
+            and (y := add_window_sums(self._editor, x, windows))
+        ):
             return Placed(y, axes)
         taps = matrices.by_taps(weights.reshape(*weights.shape[:2], *windows.kernel), product.groups)
         return Placed(self._convolve(product.node, x, taps, windows, axes), axes)
@@ -287,49 +293,15 @@ class Hardware:
         windows = matrices.in_two_dimensions(pool.windows or Windows.plain(shape[2:])._replace(strides=shape[2:]))
         x, axes, y = self._image(pool.x), IMAGES[len(shape)], None
         if pool.takes == "max":
-            y = self._max_pool(x, windows, _places(pool.node))
+            y = add_max_pool(self._editor, x, windows, _places(pool.node), sole_reader(pool.x) is pool.node)
         elif pool.takes == "sum":
-            y = self._window_sums(x, windows)
+            y = add_window_sums(self._editor, x, windows)
             if y is None and math.prod(shape[1:]) * shape[1] <= _LARGEST_POOL_MATRIX:
                 ones = np.ones((shape[1], 1, *windows.kernel), np.float32)
                 y = self._convolve(pool.node, x, matrices.by_taps(ones, shape[1]), windows, axes)
         if y is None:
             return None
         return Placed(y, axes) if pool.keeps_axes else Placed(self._layouts.reshape(y, list(shape[:2])), (0, 1))
-
-    def _max_pool(self, x: ir.Value, windows: Windows, places: tuple[int, ...]) -> ir.Value | None:
-        """None for what qonnx's MaxPoolNHWC cannot state."""
-        geometry = zip(_shape(x)[1:3], windows.before, windows.kernel, windows.strides, strict=True)
-        plain = tuple((length + 2 * pad - size) // stride + 1 for length, pad, size, stride in geometry)
-        if max(windows.dilations) > 1 or windows.before != windows.after or plain != places:
-            return None
-        stated = {"kernel_shape": windows.kernel, "strides": windows.strides, "pads": windows.before * 2}
-        return labelled_as(self._custom_pool("MaxPoolNHWC", x, stated, places), x)
-
-    def _window_sums(self, x: ir.Value, windows: Windows) -> ir.Value | None:
-        """As a QuantAvgPool2d that shifts nothing out. None if the window is not one of its squares."""
-        (size, _), (stride, _), limits = windows.kernel, windows.strides, integer_range(label(x))
-        square = Windows.plain((size, size))._replace(strides=(stride, stride))
-        if windows != square or stride > size or size == 1 or limits is None:
-            return None
-        signed = limits[0] < 0
-        in_bits = (bit_width(label(x)) or 0) + (label(x) == labels.BIPOLAR)
-        bits = ((2**in_bits - 1) * size**2).bit_length()
-        if signed and 2**in_bits * size**2 > 2**bits:  # FINN sizes its accumulator as if the input were unsigned
-            in_bits += 1
-            bits = ((2**in_bits - 1) * size**2).bit_length()
-        if bits > 32:
-            return None
-        stated = {"kernel": size, "stride": stride, "ibits": in_bits, "obits": bits, "signed": int(signed)}
-        places = tuple((length - size) // stride + 1 for length in _shape(x)[1:3])
-        y = self._custom_pool("QuantAvgPool2d", x, {**stated, "data_layout": "NHWC"}, places)
-        set_label(y, f"{'U' * (not signed)}INT{bits}")
-        return y
-
-    def _custom_pool(self, op_type: str, x: ir.Value, stated: dict[str, Any], places: tuple[int, ...]) -> ir.Value:
-        y = self._editor.custom(QONNX, op_type, [x], stated, np.float32, [_shape(x)[0], *places, _shape(x)[3]])
-        _mark_channels_last(x, y)
-        return y
 
 
 def _as_padding(move: Move) -> Windows | None:
@@ -339,10 +311,14 @@ def _as_padding(move: Move) -> Windows | None:
     if pads is None or move.fill != 0 or size not in IMAGES or pads.shape != (2 * size,) or len(move.node.inputs) > 3:
         return None
     before, after = (tuple(side.tolist()) for side in pads.reshape(2, size))
-    pads_thin_axis = any(n == 1 and b + a for n, b, a in zip(_shape(move.x), before, after, strict=True))
-    if any(before[:2] + after[:2]) or pads.min() < 0 or pads_thin_axis or label(move.x) == labels.BIPOLAR:
+    if any(before[:2] + after[:2]) or pads.min() < 0 or label(move.x) == labels.BIPOLAR:
         return None
     return matrices.in_two_dimensions(Windows.plain((1,) * (size - 2))._replace(before=before[2:], after=after[2:]))
+
+
+def _pads_thin_axis(windows: Windows, x: ir.Value) -> bool:
+    """qonnx's Im2Col refuses that."""
+    return any(n == 1 and b + a for n, b, a in zip(_shape(x)[2:], windows.before, windows.after, strict=False))
 
 
 def _on_other_axes(move: Move, axes: Axes) -> tuple[list[Any], dict[str, Any]] | None:

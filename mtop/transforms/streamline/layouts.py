@@ -9,8 +9,11 @@ from mtop.graph.datatypes import label, set_label
 from mtop.graph.edit import Editor
 from mtop.graph.values import rank, static_shape
 from mtop.kernels.base import Array
+from mtop.ops.axis import layout_for
 from mtop.ops.kinds.broadcast import with_rank
+from mtop.transforms.streamline.labels import annotate
 
+LAYOUT = "tensor_layout"  # the key of qonnx's annotation
 Axes = tuple[int | None, ...]  # for each axis: which of the old tensor it is, or None for a new one of length 1
 IMAGES: dict[int | None, Axes] = {3: (0, 2, None, 1), 4: (0, 2, 3, 1)}  # by rank; FINN's images have four axes
 
@@ -34,6 +37,14 @@ def rearranged(data: Array, axes: Axes) -> Array:
 def labelled_as(new: ir.Value, old: ir.Value) -> ir.Value:
     set_label(new, label(old))
     return new
+
+
+def mark_channels_last(*tensors: ir.Value) -> None:
+    """FINN goes by a tensor's annotation, whatever its node says."""
+    for tensor in tensors:
+        size = rank(tensor) or 0
+        if 2 <= size <= 4:
+            annotate(tensor, LAYOUT, list(layout_for(size - 1, size)))
 
 
 class Layouts:

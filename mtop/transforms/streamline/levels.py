@@ -63,8 +63,7 @@ def write_layer(draft: Draft, layer: Layer, root: Coded, stairs: Stairs) -> Code
     mirror = np.where(signs < 0, low + high, 0)
     coding = _coding(draft, layer, site.x, low, high)
     jumps = jumps.scaled(signs, mirror).scaled(coding.factor, coding.factor * coding.shift)
-    ends = (coding.factor * (end + coding.shift) for end in (low, high))
-    y = _thresholds(draft, layer, site, jumps, coding.step, labels.of_range(*ends))
+    y = _thresholds(draft, layer, site, jumps, coding.step)
     for moved in site.moves:
         y = draft.mover.repeat(moved, y)
     gain, offset = signs / coding.factor, mirror - signs * coding.shift
@@ -118,7 +117,7 @@ def _counts_matches(x: ir.Value) -> bool:
     return node is not None and COUNTS_MATCHES in node.meta
 
 
-def _thresholds(draft: Draft, layer: Layer, site: _Site, jumps: Jumps, step: float, datatype: str) -> ir.Value:
+def _thresholds(draft: Draft, layer: Layer, site: _Site, jumps: Jumps, step: float) -> ir.Value:
     """One node if all rows rise, and otherwise one for their rises less one for their falls."""
     editor, feeds_product = draft.editor, draft.wishes[layer].meets_weights
     x, axis, rows = _on_one_axis(editor, site)
@@ -129,7 +128,6 @@ def _thresholds(draft: Draft, layer: Layer, site: _Site, jumps: Jumps, step: flo
         y = _threshold(draft, x, axis, jumps, step, layer.curve.whole, feeds_product)
     else:
         y = editor.sub(*(_threshold(draft, x, axis, jumps.part(sign), 1, layer.curve.whole) for sign in (1, -1)))
-        set_label(y, datatype)
     draft.names[y.producer()] = layer.name
     return y if x is site.x else _restored(editor, y, site)
 

@@ -41,6 +41,8 @@ class Mover:
                 stated.pop("value", None)
             else:
                 inputs[2] = self._editor.constant(0, dtype_of(x))
+        if isinstance(kind, Move) and kind.resizes:
+            stated["mode"] = "nearest"  # qonnx does not know the default
         copy = self._editor.node(node.op_type, inputs, stated, domain=node.domain, outputs=len(node.outputs))
         for new, old in zip(copy.outputs, node.outputs, strict=True):
             new.type, new.shape = x.type, old.shape

@@ -157,9 +157,6 @@ def _maximum(draft: Draft, term: Maximum, x: Coded) -> Coded:
     if not x.axes.isdisjoint(term.pool.axes) or (x.gain * signs < 0).any():
         x = evened(editor, x._replace(gain=x.gain * signs, offset=x.offset * signs))
         x = x._replace(gain=x.gain * signs)
-    if draft.for_hardware and term.pool.padded and x.tensor not in draft.unshared_sums:
-        lift = np.asarray(max(0.0, -draft.span(x.tensor)[0]))  # FINN pads a pool with 0
-        x = Coded(add_line(editor, x.tensor, 1, lift), x.gain, x.offset - lift * x.gain)
     return _pooled(term, draft.mover.repeat(term.value, x.tensor), x.gain, x.offset)
 
 
