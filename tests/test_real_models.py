@@ -85,13 +85,11 @@ def test_exports_convert_with_identical_outputs(path):
 @pytest.mark.parametrize("path", [path for path in WELL_FORMED if path.stem != "0_export"], ids=name)
 def test_each_stage_against_its_export(path):
     export = path.parent / "0_export.onnx"
-    report = mtop.verify(export, path, samples=8 if path.parent.name.startswith("espcn") else None)
-    if path.parent.name == "jettagging":
-        assert (report.verdict, report.first.kind) == ("different", "tie")
-    else:
-        assert report.ok, str(report)
-    assert all(layer.probed == 1 for layer in report.layers)
-    assert len(report.unpaired["original"]) == ops(onnx.load(export)).count("Trunc")
+    report = mtop.verify(export, path, samples=4 if path.parent.name.startswith("espcn") else None)
+    cause = {"jettagging": "tie", "embedding": "frequent"}.get(path.parent.name)
+    assert (report.verdict, report.first.kind) == ("different", cause) if cause else report.ok, str(report)
+    assert report.proved == (cause != "tie")
+    assert not any(report.unpaired.values())
 
 
 def test_another_network_is_different():

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mtop.analysis.scaled import finite_size, roundoff
-from mtop.analysis.stairs import MOST_JUMPS, Grid, Stairs, differ, tabulate
+from mtop.analysis.stairs import MOST_JUMPS, Grid, Stairs, tabulate
 from mtop.graph.values import dtype_of
 from mtop.kernels.base import Array, DType
 from mtop.kernels.process import cached
@@ -72,6 +72,7 @@ class Doubt(NamedTuple):
 
     low: Array
     high: Array
+    nominal: Array  # what they give without it
     is_tie: Array  # whether a quantizer meets a point exactly on a boundary, with nothing rounded before
 
 
@@ -135,6 +136,10 @@ class Curve:
     def ops(self) -> list[Elementwise]:
         return [step.op for step in self._steps]
 
+    @property
+    def bending_ops(self) -> list[Elementwise]:
+        return [op for op in self.ops if not _is_polynomial(op)]
+
     @cached
     def is_stepped(self) -> bool:
         """Whether every path from the root passes a step function."""
@@ -176,9 +181,10 @@ class Curve:
 
     def doubt(self, rows: Array, points: Array, noise: Any = 0.0) -> Doubt:
         """`noise` is how far the root itself may be off."""
-        return self._spread(rows, points, points, noise)
+        low, high, is_tie = self._spread(rows, points, points, noise)
+        return Doubt(low, high, self.at(rows, points), is_tie)
 
-    def _spread(self, rows: Array, low: Array, high: Array, noise: Any = 0.0, rounds: bool = True) -> Doubt:
+    def _spread(self, rows: Array, low: Array, high: Array, noise: Any = 0.0, rounds: bool = True) -> tuple[Array, ...]:
         """The results between two points. Where a number and all before it fit their type, nothing was rounded."""
         with np.errstate(all="ignore"):
             ends = self.start_at(rows, low), self.start_at(rows, high)
@@ -204,7 +210,7 @@ class Curve:
                 results.append(y)
                 exact.append(is_exact)
             first, last = (np.where(unknown, np.nan, self._encoded(rows, end)) for end in results[-1])
-            return Doubt(np.minimum(first, last), np.maximum(first, last), is_tie)
+            return np.minimum(first, last), np.maximum(first, last), is_tie
 
     def _unit(self, dtype: DType) -> float:
         """A real root is tabulated at float32's resolution, whatever the graph's type."""
@@ -251,8 +257,8 @@ class Curve:
                 return None
 
         def may_vary(rows: Array, low: Array, high: Array) -> Array:
-            found = self._spread(rows, low[:, None], high[:, None], rounds=self.whole)
-            return differ(found.low, found.high)[:, 0] | np.isnan(found.low)[:, 0]
+            least, most, _ = self._spread(rows, low[:, None], high[:, None], rounds=self.whole)
+            return np.asarray(least != most)[:, 0]
 
         most = MOST_JUMPS if self.is_monotonic or self.whole else _MOST_PLAIN_POINTS
         return tabulate(self.at, None if self.is_monotonic else may_vary, Grid(self.whole), self.ends, most)

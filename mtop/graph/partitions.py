@@ -123,7 +123,8 @@ def _splice(model: onnx.ModelProto, graph: onnx.GraphProto, position: int, child
             names[info.name] = name
         else:
             copies.append(identity_proto(names[info.name], name))
-    _rename(body, names)
+    stale = dict.fromkeys((note.tensor_name for note in body.quantization_annotation), "")
+    rename(body, stale | names)
 
     stated = {info.name for info in (*graph.input, *graph.output, *graph.value_info)}
     graph.value_info.extend(info for info in (*body.value_info, *body.output) if info.name not in stated)
@@ -149,17 +150,17 @@ def _prefixed_names(body: onnx.GraphProto, prefix: str, taken: set[str]) -> dict
     return names if taken.isdisjoint(names.values()) else _prefixed_names(body, f"{prefix}_", taken)
 
 
-def _rename(body: onnx.GraphProto, names: Mapping[str, str]) -> None:
+def rename(body: onnx.GraphProto, names: Mapping[str, str]) -> None:
     for graph in graphs_in(body):
         for info in (*graph.input, *graph.output, *graph.value_info):
-            info.name = names.get(info.name, "")
+            info.name = names.get(info.name, info.name)
         for tensor in graph.initializer:
-            tensor.name = names.get(tensor.name, "")
+            tensor.name = names.get(tensor.name, tensor.name)
         for annotation in graph.quantization_annotation:
-            annotation.tensor_name = names.get(annotation.tensor_name, "")
+            annotation.tensor_name = names.get(annotation.tensor_name, annotation.tensor_name)
         for node in graph.node:
-            node.input[:] = [names.get(name, "") for name in node.input]
-            node.output[:] = [names.get(name, "") for name in node.output]
+            node.input[:] = [names.get(name, name) for name in node.input]
+            node.output[:] = [names.get(name, name) for name in node.output]
 
 
 def _merge_annotations(graph: onnx.GraphProto, body: onnx.GraphProto, inputs: set[str]) -> None:
@@ -186,9 +187,18 @@ def _merge_opsets(model: onnx.ModelProto, child: onnx.ModelProto) -> None:
 
 
 def _means_the_same(model: onnx.ModelProto, domain: str, first: int, second: int) -> bool:
-    def since(op: str, version: int) -> int | None:
-        found = schema(op, version, domain)
-        return None if found is None else found.since_version
+    def is_same(node: onnx.NodeProto) -> bool:
+        """Most new versions of an op only allow more types, or add an attribute."""
+        old, new = (schema(node.op_type, version, domain) for version in (first, second))
+        if old is None or new is None:
+            return old is new
+        shared = old.attributes.keys() & new.attributes.keys()
+        defaults_agree = all(
+            old.attributes[name].default_value == new.attributes[name].default_value for name in shared
+        )
+        inputs_agree = [x.name for x in old.inputs[: len(node.input)]] == [
+            x.name for x in new.inputs[: len(node.input)]
+        ]
+        return defaults_agree and inputs_agree and shared.issuperset(a.name for a in node.attribute)
 
-    used = {node.op_type for graph in graphs_in(model.graph) for node in graph.node if node.domain == domain}
-    return all(since(op, first) == since(op, second) for op in used)
+    return all(is_same(node) for graph in graphs_in(model.graph) for node in graph.node if node.domain == domain)

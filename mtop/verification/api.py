@@ -1,32 +1,18 @@
-"""`mtop.verify`: one graph, a chain of them, a folder, or saved outputs."""
+"""`mtop.verify`: one graph, a chain of them, a build folder, or saved outputs."""
 
 import math
-import os
-import re
 from collections.abc import Sequence
-from pathlib import Path
 
-from mtop.graph.load import ModelLike, source_name
+from mtop.graph.load import ModelLike
 from mtop.kernels.base import MtopError
 from mtop.kernels.jit.threads import thread_count
 from mtop.runtime.files import ArraysLike
+from mtop.verification import builds
+from mtop.verification.builds import Stage
+from mtop.verification.chain import Chain, as_whole, summarised, with_pre
 from mtop.verification.goldens import verify_goldens
-from mtop.verification.models import Options, Progress, verify_models
-from mtop.verification.report import VERDICTS, Report, Step
-
-# The order of FINN's default build, whose files are named after these steps.
-_FINN_STEPS = (
-    *(
-        "qonnx_to_finn",
-        "tidy_up",
-        "streamline",
-        "convert_to_hw",
-        "convert_to_hls",
-        "create_dataflow_partition",
-    ),
-    *("specialize_layers", "target_fps_parallelization", "apply_folding_config", "minimize_bit_width"),
-    *("generate_estimate_reports", "hw_codegen", "hw_ipgen", "set_fifo_depths", "create_stitched_ip"),
-)
+from mtop.verification.reference import Options, Progress
+from mtop.verification.report import Report
 
 
 def verify(
@@ -45,11 +31,28 @@ def verify(
     default_axis: int | None = None,
     progress: Progress | None = None,
 ) -> Report:
-    """Compare a transformed graph with its original, activation by activation and output by output.
+    """Prove that a transformed graph is the same network as its original, and run both on samples.
 
-    A list or a folder is a chain: each model is compared with the first, up to the first that breaks. With
-    `expected`, each model is compared with those saved outputs instead. Without `inputs`, `samples` of them
-    are generated from `seed`. `strict` makes the verdict `rounding` fail too.
+    Args:
+        original: A path, a ModelProto or a ModelWrapper, or a folder whose first model is the original.
+        transformed: One model, or a chain of them: a list, or a folder such as FINN's `intermediate_models`.
+        inputs: Samples, as an array, a list or dict of arrays, or a file. By default they are generated.
+        expected: Saved outputs for `inputs`. Each model is then compared with those, and nothing is proved.
+        pre: Preprocessing that goes before the original, and that the other models have folded in.
+        samples: How many inputs to generate. By default 100, and fewer for a very large model.
+        seed: For the generated inputs, and the random points of the proof.
+        atol: An absolute tolerance for the outputs, in place of the default.
+        rtol: A relative tolerance for the outputs, in place of the default.
+        strict: Whether the verdict `rounding` fails too.
+        threads: At most this many. By default, every core that the process may use.
+        default_axis: The channel axis, 1 or -1, of a rank-3 MultiThreshold that states none.
+        progress: Is called with a model's name, the samples just done, and their total.
+
+    Returns:
+        The report. For a chain it is that of the first step that is worst, and `steps` lists them all.
+
+    Raises:
+        MtopError: If an argument, the original or the inputs are wrong, or the only other model cannot run.
     """
     for name, number, least in (("samples", samples, 1), ("seed", seed, 0)):
         if not (number is None and name == "samples") and not (isinstance(number, int) and number >= least):
@@ -57,37 +60,24 @@ def verify(
     for name, bound in (("atol", atol), ("rtol", rtol)):
         if bound is not None and not 0 <= bound < math.inf:
             raise MtopError(f"{name} must be a finite number of at least 0, not {bound!r}")
-    options = Options(samples, seed, atol, rtol, thread_count(threads), default_axis, progress or (lambda *_: None))
     later = [] if transformed is None else transformed if isinstance(transformed, list | tuple) else [transformed]
-    models = [model for item in (original, *later) for model in _stages(item)]
-    if expected is None and len(models) < 2:
+    first, *others = (stage for item in (original, *later) for stage in builds.stages(item))
+    advance = progress or (lambda *_: None)
+    options = Options(samples, seed, atol, rtol, strict, thread_count(threads), default_axis, advance, len(others) > 1)
+    if expected is not None:
+        return _against_saved_outputs([first, *others], pre, inputs, expected, options)
+    if not others:
         raise MtopError("nothing to compare: give a second model, or expected outputs")
-    reports: list[Report] = []
-    for model in models[expected is None :]:
-        if expected is None:
-            reports.append(verify_models(models[0], model, inputs, options))
-        else:
-            reports.append(verify_goldens(model, inputs, expected, options))
-        reports[-1].strict = strict
-        if not reports[-1].ok and reports[-1].verdict != "inconclusive":
-            break
-    decisive = max(reversed(reports), key=lambda report: VERDICTS.index(report.verdict))
-    unrun = [Step(source_name(model, "transformed"), "not run") for model in models[expected is None :][len(reports) :]]
-    decisive.steps = [*(Step(report.transformed, report.verdict) for report in reports), *unrun]
-    return decisive
+    return summarised(others, Chain(first, pre, inputs, options).check, first.name("original"))
 
 
-def _stages(item: ModelLike) -> Sequence[ModelLike]:
-    """A model, or those in a folder: by their numbers, else by FINN's order of steps, else by age."""
-    if not isinstance(item, str | os.PathLike) or not os.path.isdir(item):
-        return [item]
-    files = sorted(Path(item).glob("*.onnx"))
-    if not files:
-        raise MtopError(f"{os.fspath(item)}: the folder holds no .onnx file")
-    numbers = [re.match(r"(?:step|stage|model)?_?(\d+)", file.stem) for file in files]
-    if all(numbers):
-        return [file for _, file in sorted((int(n[1]), file) for n, file in zip(numbers, files, strict=True) if n)]
-    steps = [file for file in files if file.stem.startswith("step_")]  # FINN keeps other models there too
-    if steps and all(file.stem[5:] in _FINN_STEPS for file in steps):
-        return sorted(steps, key=lambda file: _FINN_STEPS.index(file.stem[5:]))
-    return sorted(steps or files, key=lambda file: file.stat().st_mtime_ns)
+def _against_saved_outputs(
+    stages: Sequence[Stage], pre: ModelLike | None, inputs: ArraysLike, expected: ArraysLike, options: Options
+) -> Report:
+    in_parents = builds.parent_of(stages[0].model) is None
+
+    def check(stage: Stage) -> Report:
+        model = with_pre(pre, stage.model) if pre is not None and stage is stages[0] else as_whole(stage, in_parents)
+        return verify_goldens(model, stage.name("model"), inputs, expected, options)
+
+    return summarised(stages, check, "the expected outputs")

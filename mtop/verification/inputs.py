@@ -7,18 +7,26 @@ from typing import Any, Protocol
 import numpy as np
 import onnx_ir as ir
 
-from mtop.graph.datatypes import integer_range
+from mtop.analysis.facts import Facts
+from mtop.analysis.layers import Terms
+from mtop.analysis.scaled import Scaled
+from mtop.analysis.terms import Layer
+from mtop.analysis.traces import composed, unmoved
 from mtop.graph.load import ModelLike, load, source_name
+from mtop.graph.part import Part
 from mtop.graph.values import attribute, dtype_of, is_numeric, operand, standard_op, static_shape
 from mtop.kernels.base import Array, MtopError, about
-from mtop.ops.ranges import SELECTIONS
+from mtop.ops.kinds import Elementwise, Join, MatrixProduct, Move, Product, kind_of
+from mtop.ops.kinds.elementwise import CONVERT, WHOLE_DIVISION
+from mtop.ops.kinds.steps import TRUNCATE
 from mtop.runtime.network import Network
-from mtop.verification.binding import bind, input_labels
-from mtop.verification.sites import Subject
+from mtop.verification.binding import FIRST_LENGTHS, integer_label
+from mtop.verification.subject import assumption, flat_rows
 
 LARGEST_SAMPLE = 1 << 26  # elements in one generated input
 _SMALL_INTEGERS, _INTEGERS = (0, 2), (-1000, 1000)
-_ARITHMETIC = ("Add", "Sub", "Mul", "Max", "Min", "Equal", "Less", "Greater", "Where", "Concat", "MatMul")
+_EXTREME_SAMPLES = (4, 8, 12)
+_LARGEST_EXACT = 1 << 24  # integer in float32
 
 
 class Source(Protocol):
@@ -28,82 +36,98 @@ class Source(Protocol):
 
 
 class Generated:
-    """Beside the user's own data only float inputs are made up, since integers may be indices or lengths."""
+    """With `aimed`, a quarter of the samples lie at and beside the boundaries of the first quantizer."""
 
     def __init__(
         self,
-        subject: Subject,
-        others: Sequence[ir.Value],
+        network: Network,
+        assumed: Sequence[Scaled],
         labels: Sequence[str | None],
         count: int,
         seed: int,
-        given: Source | None,
+        aimed: bool = False,
     ) -> None:
-        self.count, self._seed, self._given = count, seed, given
-        self._inputs = [
-            None
-            if given and (dtype_of(value).kind != "f" or not subject.sites)
-            else _Input(subject, value, other, label)
-            for value, other, label in zip(subject.network.inputs, others, labels, strict=True)
-        ]
-        self.description = "; ".join(dict.fromkeys(one.description for one in self._inputs if one))
-
-    def _draw(self, k: int, number: int) -> Array:
-        if one := self._inputs[k]:
-            return one.draw(number, np.random.default_rng([self._seed, k, number]))
-        assert self._given is not None
-        return self._given.take(number % self._given.count, number % self._given.count + 1)[k][0, ...]
+        self.count, self._seed = count, seed
+        self._inputs = [_Input(network, *parts, aimed) for parts in zip(network.inputs, assumed, labels, strict=True)]
+        self.description = "; ".join(dict.fromkeys(one.description for one in self._inputs))
 
     def take(self, begin: int, end: int) -> list[Array]:
         numbers = range(begin, min(end, self.count))
-        return [np.stack([self._draw(k, number) for number in numbers]) for k in range(len(self._inputs))]
+        return [
+            np.stack([one.draw(number, np.random.default_rng([self._seed, k, number])) for number in numbers])
+            for k, one in enumerate(self._inputs)
+        ]
+
+    @staticmethod
+    def is_ordinary(numbers: Array) -> Array:
+        """The extremes repeat one value, so a single flip would count many times."""
+        return ~np.isin(numbers, _EXTREME_SAMPLES)
 
 
-def generated_samples(model: ModelLike, count: int, seed: int, default_axis: int | None) -> Source:
+def generated_samples(model: ModelLike, count: int, seed: int, default_axis: int | None, aimed: bool = True) -> Source:
     """Inputs for a model on its own. They are made as they are taken, and keep none of its weights alive."""
     loaded, name = load(model, default_axis), source_name(model)
-    bind([loaded, loaded], [name, name], None)
-    network = Network(loaded, name)
     with about(name):
-        return Generated(Subject(network), network.inputs, input_labels(network, None), count, seed, None)
+        for value in loaded.graph.inputs:
+            value.shape = ir.Shape(FIRST_LENGTHS.shape_for(value))
+        network, labels = Network(loaded, name), [integer_label(value) for value in loaded.graph.inputs]
+        return Generated(network, list(map(assumption, network.inputs, labels)), labels, count, seed, aimed)
 
 
 def one_sample(model: ModelLike, default_axis: int | None) -> list[Array]:
     return [stack[0, ...] for stack in generated_samples(model, 1, 0, default_axis).take(0, 1)]
 
 
+def _first_quantizer(network: Network, value: ir.Value) -> Layer | None:
+    """The first layer with levels whose root is this input itself."""
+    reached, found = {value}, None
+    for node in network.model.graph:
+        kind = None if reached.isdisjoint(node.inputs) else kind_of(node)
+        data = kind.data if isinstance(kind, Elementwise) else [kind.x] if isinstance(kind, Move) else None
+        if (
+            data
+            and reached.issuperset(data)
+            and all(x in reached or x is None or x.const_value is not None for x in node.inputs)
+        ):
+            reached.update(node.outputs)
+            if isinstance(kind, Elementwise) and kind.function.quantizes:
+                found = node.outputs[0]
+                break
+    terms = found and Terms(Part(network.model, [value], [found]), Facts({value: Scaled(nan=False)}))
+    layer = terms[found] if terms and found else None
+    return layer if terms and isinstance(layer, Layer) and unmoved(layer.root)[0] is terms.inputs[0] else None
+
+
+def _first_boundaries(network: Network, value: ir.Value) -> tuple[Array | None, Any]:
+    """The first quantizer's boundaries as values of this input, and each element's row of them."""
+    layer = _first_quantizer(network, value)
+    stairs = layer.curve.stairs if layer else None
+    if layer is None or stairs is None or not (usable := np.abs(stairs.edges) < 1e30).any():
+        return None, 0
+    table = np.where(usable, stairs.edges, np.median(stairs.edges[usable]))
+    if len(table) == 1:
+        return table, 0
+    source, moves = unmoved(layer.root)
+    rows = np.zeros(source.size, np.intp)
+    rows[composed([move.picks() for move in moves], layer.shape).ravel()] = flat_rows(layer)
+    return table, rows.reshape(source.shape)
+
+
 class _Input:
-    def __init__(self, subject: Subject, value: ir.Value, other: ir.Value, label: str | None) -> None:
-        self.shape = static_shape(value) or ()
+    def __init__(self, network: Network, value: ir.Value, held: Scaled, label: str | None, aimed: bool) -> None:
+        self.shape, self.aimed = static_shape(value) or (), aimed
         if not is_numeric(value) or math.prod(self.shape) > LARGEST_SAMPLE:
             raise MtopError(
                 f"cannot generate input {value.name!r}: the limit is {LARGEST_SAMPLE:,} numbers a sample, "
                 f"and it is {value.dtype} of shape {self.shape}"
             )
         self.dtype = dtype_of(value)
-        self.boundaries, self.rows = self._first_boundaries(subject, value)
-        self.integers = _integers(value, [self.dtype, dtype_of(other)], label, self.boundaries)
-        self.description = (
-            f"{label or 'integers'} from {self.integers[0]} to {self.integers[1]}"
-            if self.integers
-            else "normal values"
-            if self.boundaries is None
-            else "across the first quantizer's range and at its boundaries"
-        )
-
-    def _first_boundaries(self, subject: Subject, value: ir.Value) -> tuple[Array | None, Any]:
-        """The first quantizer's boundaries as values of this input, and each element's row of them."""
-        site = next((site for site in subject.sites if site.at_input and site.chain.source is value), None)
-        if site is None:
-            return None, 0
-        chain = site.chain
-        table = np.where(chain.directions()[:, None] < 0, -1.0, 1.0) * chain.pull_back(site.stairs.thresholds)
-        usable = np.abs(table) < 1e30
-        if not usable.any():
-            return None, 0
-        table = np.where(usable, table, np.median(table[usable]))
-        trailing = len(self.shape) - 1 - (chain.source_axis or 0)
-        return table, np.arange(len(table)).reshape(-1, *[1] * trailing) if len(table) > 1 else 0
+        self.boundaries, self.rows = _first_boundaries(network, value)
+        self.integers = _integers(value, held, label, self.boundaries) if held.whole else None
+        if self.integers:
+            self.description = f"{label or 'integers'} from {self.integers[0]} to {self.integers[1]}"
+        else:
+            self.description = "normal values" if self.boundaries is None else "across the first quantizer's range"
 
     def draw(self, number: int, rng: np.random.Generator) -> Array:
         if self.integers:
@@ -123,7 +147,7 @@ class _Input:
             np.where(np.abs(most) > 1e-6, np.abs(most), 1),
         )
         x = np.asarray(least - margin + self._fractions(number, rng) * (most - least + 2 * margin), self.dtype)
-        if number % 4 != 2:
+        if number % 4 != 2 or not self.aimed:
             return x
         at = self.boundaries[self.rows, rng.integers(steps, size=self.shape)].astype(self.dtype)
         beside = np.nextafter(at, at + rng.integers(-1, 2, self.shape).astype(self.dtype) * (1 + np.abs(at)))
@@ -132,8 +156,8 @@ class _Input:
     def _fractions(self, number: int, rng: np.random.Generator) -> Array:
         """Values from 0 to 1. Noise alone averages out in deep layers, so odd samples vary in the large too."""
         noise = np.asarray(rng.random(self.shape))
-        if number in (4, 8, 12):  # the extremes
-            return {4: np.zeros_like(noise), 8: np.ones_like(noise), 12: np.rint(noise)}[number]
+        if number in _EXTREME_SAMPLES:
+            return (np.zeros_like(noise), np.ones_like(noise), np.rint(noise))[_EXTREME_SAMPLES.index(number)]
         if number % 2 == 0:
             return noise
         coarse = np.asarray(rng.random([min(n, 4) for n in self.shape])) ** rng.uniform(0.3, 3)
@@ -143,41 +167,36 @@ class _Input:
         return np.asarray(share * coarse + (1 - share) * noise)
 
 
-def _usable_integers(value: ir.Value) -> tuple[int, int] | None:
+def _indices(value: ir.Value) -> tuple[int, int] | None:
     """What an integer can be if it serves as an index, a divisor or a length; None if it is only data."""
     limits = []
     for node, index in value.uses():
-        op = standard_op(node)
+        op, kind, y = standard_op(node), kind_of(node), node.outputs[0]
         if op == "Gather" and index == 1 and (shape := static_shape(operand(node, 0))):
             limits.append((0, shape[attribute(node, "axis", 0)] - 1))
-        elif op in ("Div", "Mod") and index == 1:
+        elif index == 1 and (op == "Mod" or (isinstance(kind, Elementwise) and kind.function is WHOLE_DIVISION)):
             limits.append((1, _INTEGERS[1]))
-        elif op in ("ConstantOfShape", "Loop", "OneHot", "Range") or (index > 0 and op not in _ARITHMETIC):
-            limits.append(_SMALL_INTEGERS)
         elif (
-            op in (*SELECTIONS, "Cast", "Concat")
-            and is_numeric(node.outputs[0])
-            and dtype_of(node.outputs[0]).kind != "f"
+            isinstance(kind, Join)
+            or (index == 0 and isinstance(kind, Move))
+            or (isinstance(kind, Elementwise) and kind.function in (CONVERT, TRUNCATE))
         ):
-            limits += filter(None, [_usable_integers(node.outputs[0])])
+            limits += filter(None, [_indices(y)] if dtype_of(y).kind != "f" or isinstance(kind, Move) else [])
+        elif op in ("ConstantOfShape", "Loop", "OneHot", "Range") or (
+            index and not isinstance(kind, Elementwise | Product | MatrixProduct)
+        ):
+            limits.append(_SMALL_INTEGERS)
     return (max(low for low, _ in limits), min(high for _, high in limits)) if limits else None
 
 
-def _integers(
-    value: ir.Value, dtypes: Sequence[Any], label: str | None, boundaries: Array | None
-) -> tuple[int, int, int] | None:
-    """(least, greatest, step) if the input takes only integers."""
-    whole = [dtype for dtype in dtypes if dtype.kind != "f"]
-    limits = integer_range(label)
-    if limits is None and not whole:
-        return None
-    if limits is None:
-        narrow = min(dtype.itemsize for dtype in whole) <= 2
-        limits = (*(_usable_integers(value) or ((-(1 << 16), 1 << 16) if narrow else _INTEGERS)), 1)
-        if boundaries is not None:
-            limits = (math.floor(boundaries.min()) - 2, math.ceil(boundaries.max()) + 2, 1)
-    low, high = max(limits[0], -(1 << 24)), min(limits[1], 1 << 24)  # what float32 holds exactly
-    for dtype in whole:
-        least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        low, high = min(max(low, least), most), max(min(high, most), least)
-    return low, high, limits[2]
+def _integers(value: ir.Value, held: Scaled, label: str | None, boundaries: Array | None) -> tuple[int, int, int]:
+    """(least, greatest, step)"""
+    low, high = max(int(held.span[0]), -_LARGEST_EXACT), min(int(held.span[1]), _LARGEST_EXACT)
+    wanted = _indices(value) if dtype_of(value).kind != "f" or label else None
+    if wanted is None and label is None and boundaries is not None:
+        wanted = math.floor(boundaries.min()) - 2, math.ceil(boundaries.max()) + 2
+    elif wanted is None and label is None and high - low > 1 << 16:
+        wanted = _INTEGERS
+    if wanted is not None and held.scale == 1:
+        low, high = (min(max(end, low), high) for end in wanted)
+    return low, high, int(held.scale)

@@ -1,12 +1,14 @@
 """Compare one output of two graphs, within a tolerance that follows its size."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from mtop.analysis.stairs import differ
 from mtop.kernels.base import Array
-from mtop.verification.binding import squeezed
+from mtop.runtime.samples import squeezed
 
 # Of each value, and of the output's size. Reordered float32 stays well inside; a 0.1% error does not.
 _RELATIVE, _OF_SIZE = 2e-4, 5e-5
@@ -20,6 +22,7 @@ class Mismatch(NamedTuple):
     ours: Array
     theirs: Array
     element: int | None
+    of_scores: bool = False  # whether these are the scores before the output
 
 
 def _magnitudes(stack: Array) -> Array:
@@ -30,11 +33,6 @@ def _magnitudes(stack: Array) -> Array:
 def _middle(magnitudes: Array) -> float:
     nonzero = magnitudes[magnitudes > 0]
     return float(np.median(nonzero)) if nonzero.size else 0.0
-
-
-def unequal(ours: Array, theirs: Array) -> Array:
-    """NaN equals NaN, and -0 equals 0."""
-    return np.asarray((ours != theirs) & ((ours == ours) | (theirs == theirs)))
 
 
 def same_shape(ours: Array, theirs: Array) -> bool:
@@ -61,27 +59,42 @@ class Tolerance:
         varying |= not varying.any()
         return cls(exact, atol, rtol, np.maximum(usual, _middle(usual[varying])), varying)
 
+    @property
+    def overridden(self) -> bool:
+        return self.atol is not None or self.rtol is not None
+
+    def shares(self, coarse: bool) -> tuple[float, float]:
+        """By default: of each value, and of its element's size. `coarse` is for float16."""
+        return (1e-12, 1e-12) if self.exact else (2e-3, 2e-3) if coarse else (_RELATIVE, _OF_SIZE)
+
+    def for_any_element(self) -> "Tolerance":
+        """For values picked from anywhere in the output."""
+        return dataclasses.replace(self, usual=np.asarray(_middle(self.usual)))
+
     def _sizes(self, ours: Array) -> Array:
         magnitudes = _magnitudes(ours)
-        usual, varying = (self.usual, self.varying) if ours.shape[1:] == self.usual.shape else (0.0, slice(None))
+        by_element = ours.shape[1:] == self.usual.shape
+        usual, varying = (
+            self.usual if by_element or not self.usual.ndim else 0.0,
+            self.varying if by_element else slice(None),
+        )
         return np.asarray(np.maximum(usual, [[_middle(row[varying])] for row in magnitudes]))
 
     def excess(self, ours: Array, theirs: Array) -> Array:
         """For two (samples, elements) arrays: how far each element is beyond the tolerance, or 0."""
-        differ = unequal(ours, theirs)
-        overridden = self.atol is not None or self.rtol is not None
-        if not differ.any() or (self.exact and not overridden):
-            return differ.astype(np.float64)
-        coarse = any(array.dtype == np.float16 for array in (ours, theirs))
+        unequal = differ(ours, theirs)
+        if not unequal.any() or (self.exact and not self.overridden):
+            return unequal.astype(np.float64)
+        of_value, of_size = self.shares(coarse=any(array.dtype == np.float16 for array in (ours, theirs)))
         size = self._sizes(ours)
         a, b = ours.astype(np.float64), theirs.astype(np.float64)
         with np.errstate(invalid="ignore"):
-            if overridden:
+            if self.overridden:
                 allowed = (self.atol or 0) + (self.rtol or 0) * np.abs(a)
             else:
-                allowed = 2e-3 * (np.abs(a) + size) if coarse else _RELATIVE * np.abs(a) + _OF_SIZE * size
+                allowed = of_value * np.abs(a) + of_size * size
             beyond = np.where(np.isfinite(a) & np.isfinite(b), np.abs(a - b) - allowed, np.inf)
-        return np.where(differ, np.maximum(beyond, 0), 0)
+        return np.where(unequal, np.maximum(beyond, 0), 0)
 
     def check(self, output: int, first: int, ours: Array, theirs: Array) -> tuple[Array, Mismatch | None]:
         """Which samples of a stack fail, and the first that does. The stack starts at sample `first`."""
@@ -93,3 +106,38 @@ class Tolerance:
             return failing, None
         k = int(failing.argmax())
         return failing, Mismatch(output, first + k, ours[k, ...], theirs[k, ...], int(excess[k].argmax()))
+
+
+@dataclass
+class OutputTally:
+    first: Array  # the original's value in the first sample
+    varies: bool
+    differing: int  # samples that are not equal when both graphs run freely
+    largest: float
+    mismatch: Mismatch | None
+    first_tie: Mismatch | None = None  # of labels whose scores are equal within rounding
+
+    @classmethod
+    def of(cls, ours: Array, theirs: Array, mismatch: Mismatch | None) -> "OutputTally":
+        tally = cls(ours[0, ...], bool(differ(ours, ours[:1]).any()), len(ours), np.inf, mismatch)
+        if same_shape(ours, theirs):
+            a, b = ours.reshape(len(ours), -1), theirs.reshape(len(ours), -1)
+            unequal = differ(a, b)
+            gaps = np.abs(a[unequal].astype(np.float64) - b[unequal].astype(np.float64))
+            tally.differing = int(unequal.any(axis=1).sum())
+            tally.largest = float(np.nan_to_num(gaps, nan=np.inf, posinf=np.inf).max(initial=0))
+        return tally
+
+    def add(self, later: "OutputTally") -> None:
+        same = self.first.shape == later.first.shape and not differ(self.first, later.first).any()
+        self.varies |= later.varies or not same
+        self.differing, self.largest = self.differing + later.differing, max(self.largest, later.largest)
+        self.mismatch, self.first_tie = self.mismatch or later.mismatch, self.first_tie or later.first_tie
+
+
+def top1_changes(ours: Array, theirs: Array) -> Array | None:
+    """For each sample, whether its best class changes. None unless the output looks like one score per class."""
+    is_scores = ours.dtype.kind == "f" and sum(n > 1 for n in ours.shape[1:]) == 1 and ours.size
+    if not is_scores or not same_shape(ours, theirs):
+        return None
+    return np.asarray(ours.reshape(len(ours), -1).argmax(axis=1) != theirs.reshape(len(ours), -1).argmax(axis=1))

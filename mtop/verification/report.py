@@ -1,8 +1,10 @@
 """The result of a verification, as data, text, JSON and HTML."""
 
 import dataclasses
+import html
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +28,9 @@ class Layer:
     rounding: int
     faults: int
     probe_faults: int
+    proved: bool
+    status: str  # proved, tested or different
+    near_boundaries: int
 
 
 @dataclass
@@ -39,7 +44,7 @@ class Output:
 
 @dataclass
 class Difference:
-    """The first fault or, without one, the first rounding flip. `sample` is None if only a probe found it."""
+    """The first fault or, without one, the first rounding flip. `sample` is None if only analysis found it."""
 
     original: str
     transformed: str | None
@@ -57,10 +62,24 @@ class Difference:
 class Step:
     transformed: str
     verdict: str
+    proved: bool = False
+    original: str | None = None  # what it was compared with
+    reason: str | None = None  # why it was not run
+    changes: list[str] = field(default_factory=list)
+
+    def summary(self, original: str | None) -> str:
+        """`original` is what the step before was compared with."""
+        if self.reason is not None:
+            return f"{self.transformed}: {self.reason}"
+        how = ["proved" if self.proved else "only tested"] * (self.verdict in VERDICTS[:3])
+        how += [f"against {self.original}"] * (original not in (None, self.original))
+        return f"{self.transformed}  ({'; '.join([*how, *self.changes])})".removesuffix("  ()")
 
 
-@dataclass
+@dataclass(repr=False)
 class Report:
+    """What `mtop.verify` found. It is true if `ok`, and its fields are those of the JSON report."""
+
     verdict: str
     original: str
     transformed: str
@@ -74,7 +93,11 @@ class Report:
     unpaired: dict[str, list[str]] = field(default_factory=dict)
     outputs: list[Output] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    steps: list[Step] = field(default_factory=list)  # of a chain; those after the first that breaks are "not run"
+    steps: list[Step] = field(default_factory=list)  # of a chain
+    proved: bool = False
+    tested: list[str] = field(default_factory=list)  # what could not be proved
+    near_boundaries: int = 0
+    changes: list[str] = field(default_factory=list)  # of the interface
     strict: bool = False
     saved_input: str | None = None  # where the command line put `failing_input`
     failing_input: dict[str, Array] | None = field(default=None, repr=False)
@@ -86,45 +109,86 @@ class Report:
     def __bool__(self) -> bool:
         return self.ok
 
+    def fail(self, first: Difference) -> None:
+        self.verdict, self.first, self.proved = "different", first, False
+
     @property
     def headline(self) -> str:
-        total = f"{self.samples} sample{'s' * (self.samples != 1)}"
+        total = _counted(self.samples, "sample")
         if self.verdict == "inconclusive":
-            return f"the outputs never varied over {total}, so nothing was shown; pass real inputs"
+            return self._why_inconclusive(total)
+        if self.verdict == "different":
+            exactly = "; proved only in exact arithmetic" * self.proved
+            return self._differences(total) + exactly
         if self.verdict == "identical":
-            return f"{total}, every level and output equal" if self.layers else f"{total}, every output equal"
-        if self.verdict == "close":
+            found = f"{total}, every level and output equal" if self.layers else f"{total}, every output equal"
+        elif self.verdict == "close":
             largest = max(output.largest_difference for output in self.outputs)
-            return f"{total}, {'no level differs, ' * bool(self.layers)}outputs within {largest:.2g}"
+            found = f"{total}, {'no level differs, ' * bool(self.layers)}outputs within {largest:.2g}"
+        else:
+            found = f"flips in {self._differences(total)}" if self.differing_samples else f"flips in none of {total}"
+        if not self.proved:
+            return f"only tested, not proved ({_some(self.tested)}); {found}"
+        near = f", but for float rounding at {_counted(self.near_boundaries, 'boundary', 'boundaries')}"
+        return f"proved for every input{near * bool(self.near_boundaries)}; {found}"
+
+    def _differences(self, total: str) -> str:
         if not self.differing_samples:
-            return f"in none of {total}, but at a probed input"
+            in_hardware = self.first is not None and self.first.kind in ("type", "unsorted")
+            return f"in none of {total}, but {'in the hardware' if in_hardware else 'at other inputs'}"
         changed = self.top1_changed
         top1 = "" if changed is None else f", top-1 changed in {changed}" if changed else ", top-1 unchanged"
         return f"{self.differing_samples} of {total}{top1}"
 
+    def _why_inconclusive(self, total: str) -> str:
+        if unrun := sum(step.reason is not None for step in self.steps):
+            return f"{unrun} of {_counted(len(self.steps), 'step')} could not run, and no other differs"
+        if unpaired := [name for names in self.unpaired.values() for name in names]:
+            return f"not proved: {_some(unpaired)} could not be matched, though {total} show no difference"
+        return f"not proved, and the outputs never varied over {total}, so nothing was shown; pass real inputs"
+
     def rows(self) -> list[tuple[str, str]]:
         """The lines below the headline."""
         rows = []
-        if len(self.steps) > 1 and not self.ok:
+        if len(self.steps) > 1 and not self.ok and self.first:
             rows.append(("breaks at", self.transformed))
         if first := self.first:
-            place = first.original if first.transformed is None else f"{first.original} ↔ {first.transformed}"
+            place = (
+                first.original
+                if first.transformed in (None, first.original)
+                else f"{first.original} ↔ {first.transformed}"
+            )
             rows += [("first at", f"{place}, {first.detail}"), ("cause", first.cause)]
         if self.saved_input:
             rows.append(("replay", f"-i {self.saved_input}"))
         if self.layers:
-            probed = sum(layer.probed == 1 for layer in self.layers)
-            reached = f"samples reached {self.coverage:.0%} of their levels"
-            rows.append(("layers", f"{len(self.layers)} paired, {probed} probed in every channel; {reached}"))
-        for side, names in self.unpaired.items():
-            if names:
-                more = f" and {len(names) - 4} more" if len(names) > 4 else ""
-                rows.append(("unpaired", f"{', '.join(names[:4])}{more} in the {side} graph"))
+            reached = "" if self.coverage is None else f"; samples reached {self.coverage:.0%} of their levels"
+            rows.append(
+                ("layers", f"{len(self.layers)} paired, {sum(layer.proved for layer in self.layers)} proved{reached}")
+            )
+        rows += [("unpaired", f"{_some(names)} in the {side} graph") for side, names in self.unpaired.items() if names]
+        rows += [("interface", change) for change in self.changes if len(self.steps) < 2]
         return [*rows, ("inputs", self.inputs), *(("note", note) for note in self.notes)]
 
+    def step_rows(self) -> list[tuple[str, str]]:
+        """A line for each step of a chain."""
+        rows, original = [], None
+        for step in self.steps if len(self.steps) > 1 else ():
+            rows.append((step.verdict, step.summary(original)))
+            original = step.original or original
+        return rows
+
+    def __repr__(self) -> str:
+        return f"<Report {self.verdict}: {printable(self.headline)}>"
+
+    def _repr_html_(self) -> str:
+        """For notebooks. A frame keeps the page's style to itself."""
+        height = 330 + 30 * (len(self.step_rows()) + min(len(self.layers), 12)) + 250 * bool(self.layers)
+        page = html.escape(self.to_html())
+        return f'<iframe srcdoc="{page}" sandbox width="100%" height="{height}" style="border: 0"></iframe>'
+
     def __str__(self) -> str:
-        steps = [(step.verdict, step.transformed) for step in self.steps if len(self.steps) > 1]
-        rows = [*steps, (self.verdict.upper(), self.headline), *self.rows()]
+        rows = [*self.step_rows(), (self.verdict.upper(), self.headline), *self.rows()]
         width = max(9, *(len(label) for label, _ in rows))
         return "\n".join(f"{label:<{width}}  {printable(text)}" for label, text in rows)
 
@@ -141,6 +205,22 @@ class Report:
         from mtop.verification.page import render  # jinja2 is slow to import, and rarely needed
 
         return render(self)
+
+
+def worst(reports: Sequence[Report]) -> Report:
+    """The first that is worst or, if all pass, the last."""
+    passing = all(report.ok for report in reports)
+    return max(
+        reversed(reports) if passing else reports, key=lambda report: (not report.ok, VERDICTS.index(report.verdict))
+    )
+
+
+def _counted(number: int, one: str, several: str = "") -> str:
+    return f"{number:,} {one if number == 1 else several or one + 's'}"
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4)
 
 
 def _finite(data: Any) -> Any:

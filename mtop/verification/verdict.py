@@ -1,73 +1,81 @@
-"""From tallies and probes to a verdict and its first difference."""
+"""From a proof and the samples to a verdict and its first difference."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from mtop.graph.values import name_of
-from mtop.verification import cause
-from mtop.verification.align import Pair
-from mtop.verification.compare import Comparison, Flip, Flips, OutputTally, Tally
-from mtop.verification.outputs import Mismatch
-from mtop.verification.probe import Probe
-from mtop.verification.report import Difference, Layer, Output, Report
-from mtop.verification.sweep import Findings
+from mtop.analysis import terms
+from mtop.analysis.terms import Cut, OfRows, Term
+from mtop.graph.values import describe, name_of
+from mtop.kernels.process import cached
+from mtop.verification.causes import Cause
+from mtop.verification.causes.channels import channels, channels_in
+from mtop.verification.causes.levels import Boundaries, tie, why_levels_differ
+from mtop.verification.causes.outputs import from_values, why_values_differ
+from mtop.verification.causes.sums import Element, why_sums_differ
+from mtop.verification.endings import Ends
+from mtop.verification.layers import PairedLayers, paired_layers
+from mtop.verification.outputs import Mismatch, OutputTally
+from mtop.verification.proof.findings import Departure, Findings
+from mtop.verification.proof.matching import Pairing, Status, is_elementwise
+from mtop.verification.report import Difference, Output, Report
+from mtop.verification.sampling import Flip, Sampler, Tally
+from mtop.verification.subject import Levels, flat_rows, quantizes
 
-_MOST_INPUT_TIES = 0.01  # the share of a user's own values that may land on a tie
+
+@dataclass
+class Evidence:
+    findings: Findings
+    sampler: Sampler
+    tally: Tally
+    ends: Sequence[Ends]
+    input_pairings: Callable[[], list[Pairing]]
 
 
-def conclude(report: Report, comparison: Comparison, tally: Tally, findings: Findings, own_data: bool) -> None:
+def conclude(report: Report, evidence: Evidence, own_data: bool) -> None:
     """Fill in a report."""
-    a, b, pairs, probes = comparison.a, comparison.b, comparison.pairs, findings.probes
-    if own_data and not _first_fault(comparison, tally, findings):  # a replayed input is often full of ties
-        _count_frequent_input_ties(report, pairs, tally)
-    report.layers = [_layer(*parts, tally.samples) for parts in zip(pairs, tally.flips, probes, strict=True)]
-    if pairs:
-        report.coverage = sum(int(f.reached.sum()) for f in tally.flips) / sum(f.reached.size for f in tally.flips)
-    paired = {site for pair in pairs for site in (pair.a, pair.b)}
+    findings, tally, judge = evidence.findings, evidence.tally, _Judge(evidence)
+    a, b = findings.a, findings.b
+    report.layers = [pair.row() for pair in judge.layers]
+    reached = [pair.reached for pair in judge.layers]
+    if total := sum(cells.size for cells in reached):
+        report.coverage = sum(int(cells.sum()) for cells in reached) / total
+    report.near_boundaries = sum(row.near_boundaries for row in report.layers)
     for side, subject in (("original", a), ("transformed", b)):
-        report.unpaired[side] = [
-            *(site.name for site in subject.sites if site not in paired),
-            *subject.others,
-        ]
-    report.outputs = output_rows(a.output_names, b.output_names, tally.outputs)
-    report.top1_changed = tally.top1_changed
-
-    if first := _first_fault(comparison, tally, findings):
-        report.verdict, report.first = "different", first
-        report.differing_samples = tally.samples if first.kind == "outputs" else tally.failing
-        return
-    for k, (pair, flips, found) in enumerate(zip(pairs, tally.flips, probes, strict=True)):
-        if flip := flips.first_rounding or found.tie:
-            if report.first is None:
-                why = cause.tie(pair, flip) or cause.Cause(
-                    "rounding", "the input is within float rounding of a boundary"
-                )
-                report.first = _at_pair(pairs, k, flip, why, found)
-            if pair.a.at_input and not (own_data and flips.rounding):
-                report.notes.append(
-                    f"{pair.b.name} breaks the input's ties differently; only generated inputs or probes hit them"
-                )
-    report.differing_samples = tally.flipping
-    report.verdict = "rounding" if report.first else plain_verdict(tally.outputs)
-    if unread := [pair.b.name for pair, flips in zip(pairs, tally.flips, strict=True) if flips.unread]:
-        report.notes.append(
-            f"levels differ in {', '.join(unread)}, but only in channels that meet nothing but zero weights"
+        report.unpaired[side] = list(
+            dict.fromkeys(c.name for c in subject.cuts if c in findings.unpaired and quantizes(c))
         )
+    names = [[name_of(y) for y in one.network.outputs] for one in (a, b)]
+    report.outputs = output_rows(names[0], names[1], tally.outputs)
+    report.differing_samples, report.top1_changed = tally.differing, tally.top1_changed
+    report.proved, report.tested = findings.proved, judge.tested()
+    report.changes += [
+        f"output {name_of(e.theirs.output)!r} now ranks the scores" for e in evidence.ends if e.appends_ranking
+    ]
+
+    if first := judge.first_fault():
+        report.fail(first)
+        return
+    if first := judge.frequent_flips():
+        report.verdict, report.first = "different", first
+        return
+    report.first = judge.first_flip()
+    report.verdict = "rounding" if report.first else plain_verdict(tally.outputs)
+    for pair in judge.layers:
+        if pair.breaks_input_ties and not (own_data and pair.rounding):
+            report.notes.append(f"{pair.b.name} breaks the input's ties differently; no sample hit them")
+    if unread := [
+        found.b.name
+        for found in findings.proof.pairings
+        if found.status > Status.SAME_ROOT and quantizes(found.b) and found not in findings.failed
+    ]:
+        dead = ", ".join(dict.fromkeys(unread))
+        report.notes.append(f"levels differ in {dead}, but only in channels that meet nothing but zero weights")
         report.verdict = "close" if report.verdict == "identical" else report.verdict
-    thorough = pairs and not any(report.unpaired.values()) and all(found.probed.all() for found in probes)
-    if not thorough and not any(output.varies for output in tally.outputs) and (tally.samples > 1 or not own_data):
-        report.verdict = "inconclusive"
-
-
-def _count_frequent_input_ties(report: Report, pairs: Sequence[Pair], tally: Tally) -> None:
-    """Ties that real data keeps landing on are faults."""
-    for pair, flips in zip(pairs, tally.flips, strict=True):
-        share = flips.rounding / (pair.a.size * tally.samples)
-        if pair.a.at_input and share > _MOST_INPUT_TIES:
-            report.notes.append(f"{share:.1%} of the given values land on ties of {pair.a.name}, which is over 1%")
-            flips.faults, flips.first_fault = flips.rounding, flips.first_rounding
-            flips.rounding, tally.failing = 0, tally.flipping
+    never_varied = not any(output.varies for output in tally.outputs) and (tally.samples > 1 or not own_data)
+    if not findings.proved and (any(report.unpaired.values()) or never_varied):
+        report.verdict, report.first = "inconclusive", None
 
 
 def plain_verdict(outputs: Sequence[OutputTally]) -> str:
@@ -79,74 +87,212 @@ def output_rows(ours: Sequence[str], theirs: Sequence[str | None], tallies: Sequ
     return [Output(a, b, t.differing, t.largest, t.mismatch is None) for a, b, t in rows]
 
 
-def _layer(pair: Pair, flips: Flips, found: Probe, samples: int) -> Layer:
-    channels, levels = flips.reached.shape
-    return Layer(
-        pair.a.name,
-        pair.b.name,
-        channels,
-        levels,
-        elements=pair.a.size * samples,
-        coverage=float(flips.reached.mean()),
-        probed=float(found.probed.mean()),
-        rounding=flips.rounding,
-        faults=flips.faults,
-        probe_faults=int(found.wrong.sum() + found.other_sums.sum()),
-    )
+def at_output(ours: str, theirs: str | None, mismatch: Mismatch | None, why: Cause) -> Difference:
+    detail = "at inputs that no sample has" if mismatch is None else f"sample {mismatch.sample}"
+    if mismatch is not None and (k := mismatch.element) is not None:
+        what = "score" if mismatch.of_scores else "element"
+        detail += f", {what} {k}: {mismatch.ours.flat[k]:.7g} against {mismatch.theirs.flat[k]:.7g}"
+    return Difference(f"output {ours}", theirs, detail, why.kind, why.text, sample=mismatch and mismatch.sample)
 
 
-def _first_fault(comparison: Comparison, tally: Tally, findings: Findings) -> Difference | None:
-    a, b, pairs = comparison.a, comparison.b, comparison.pairs
-    for k, (pair, flips, found) in enumerate(zip(pairs, tally.flips, findings.probes, strict=True)):
-        flip = flips.first_fault or found.fault
-        if flip or found.other_sums.any():
-            why = cause.at_pair(pair, flip, found, pairs)
-            at_tie = flip and why.kind in ("unknown", "inexact") and cause.tie(pair, flip)
-            return _at_pair(pairs, k, flip, at_tie or why, found)
-    sampled = next(filter(None, (output.mismatch for output in tally.outputs)), None)
-    if mismatch := sampled or findings.mismatch:
-        k = mismatch.output
-        why = cause.at_output(mismatch, a.output_parents[k], pairs)
-        first = at_output(a.output_names[k], b.output_names[k], mismatch, why, bool(sampled))
-        return first if why.pair is None else _blamed_on(why.pair, pairs, first)
-    if len(a.network.outputs) != len(b.network.outputs):
-        ours, theirs = len(a.network.outputs), len(b.network.outputs)
-        name = name_of((a if ours > theirs else b).network.outputs[min(ours, theirs)])
-        text = f"the original has {ours} output{'s' * (ours > 1)}, and the transformed graph {theirs}"
+class _Judge:
+    def __init__(self, evidence: Evidence) -> None:
+        self._evidence, self._findings, self._tally = evidence, evidence.findings, evidence.tally
+        self._old, self._new = self._findings.proof.original.side, self._findings.proof.side
+        self.layers = paired_layers(self._findings, self._tally)
+
+    @cached
+    def _pairings(self) -> list[Pairing]:
+        return [*self._evidence.input_pairings(), *self._findings.proof.pairings]
+
+    def tested(self) -> list[str]:
+        findings = self._findings
+        if findings.proved:
+            return []
+        failed = {found.b for found in findings.failed} | findings.unpaired
+        names = [cut.name for one in (findings.b, findings.a) for cut in one.cuts if cut in failed]
+        outputs = zip(self._evidence.ends, findings.outputs, strict=True)
+        return list(
+            dict.fromkeys([*names, *(f"output {name_of(e.theirs.output)}" for e, o in outputs if not o.proved)])
+        )
+
+    def first_fault(self) -> Difference | None:
+        """One that a sample shows goes before one that only analysis found."""
+        findings, ends = self._findings, self._evidence.ends
+        for flips in self._tally.flips.values():
+            if flip := flips.first_fault:
+                here = self._at_flip(flip)
+                return (
+                    self._earlier_trouble(flip.pairing.b.operands[0].term, flip.pairing.a.operands[0].term, here)
+                    or here
+                )
+        for k, output in enumerate(self._tally.outputs):
+            if output.mismatch:
+                here = self._at_output(k, output.mismatch)
+                return self._earlier_trouble(*self._findings.scores(k)[::-1], here) or here
+        if findings.departure:
+            return self._at_departure(findings.departure)
+        if found := next(filter(findings.is_fault, findings.failed), None):
+            return self._at_pairing(found)
+        for k in range(len(ends)):
+            if findings.is_output_fault(k):
+                return self._at_output(k, None)
+        ours, theirs = findings.a.network.outputs, findings.b.network.outputs
+        if len(ours) == len(theirs):
+            return None
+        name = name_of(max(ours, theirs, key=len)[len(ends)])
+        text = f"the original has {len(ours)} output{'s' * (len(ours) > 1)}, and the transformed graph {len(theirs)}"
         return Difference(f"output {name}", None, "which has no counterpart", "outputs", text)
-    return None
 
+    def frequent_flips(self) -> Difference | None:
+        for pair in self.layers:
+            if (share := pair.frequent_share) and (flip := pair.first_rounding):
+                tied = tie(flip)
+                why = (
+                    tied.text
+                    if tied
+                    else "the sums lie within float rounding of a boundary, where the original's own rounding decides"
+                )
+                cause = f"{why}; that flips {share:.2%} of this layer's levels, and rounding may flip at most 0.1%"
+                return self._difference(flip, Cause("tie" if tied else "frequent", cause))
+        return None
 
-def at_output(ours: str, theirs: str | None, mismatch: Mismatch, why: cause.Cause, sampled: bool = True) -> Difference:
-    detail, k = f"sample {mismatch.sample}" if sampled else "under probing", mismatch.element
-    if k is not None:
-        detail += f", element {k}: {mismatch.ours.flat[k]:.7g} against {mismatch.theirs.flat[k]:.7g}"
-    return Difference(f"output {ours}", theirs, detail, why.kind, why.text, sample=mismatch.sample if sampled else None)
+    def first_flip(self) -> Difference | None:
+        rounding = Cause("rounding", "the input is within float rounding of a boundary")
+        if flip := next(filter(None, (pair.first_rounding for pair in self.layers)), None):
+            return self._difference(flip, tie(flip) or rounding)
+        for k, output in enumerate(self._tally.outputs):
+            if output.first_tie:
+                return at_output(
+                    *self._names(k), output.first_tie, Cause("rounding", "two scores tie within float rounding")
+                )
+        flip = next(filter(None, (pair.certain_flip() for pair in self.layers)), None)
+        return flip and self._difference(flip, tie(flip) or rounding)
 
+    def _names(self, k: int) -> tuple[str, str]:
+        return name_of(self._evidence.ends[k].ours.output), name_of(self._evidence.ends[k].theirs.output)
 
-def _at_pair(pairs: Sequence[Pair], k: int, flip: Flip | None, why: cause.Cause, found: Probe) -> Difference:
-    channel = flip.channel if flip else int(found.groups.channel[found.other_sums.argmax()])
-    sample = flip.sample if flip else None
-    detail = f"{'probing' if sample is None else f'sample {sample},'} channel {channel}"
-    detail += f": level {flip.ours} against {flip.theirs}" if flip else ": the sums differ"
-    candidates = found.groups.channel == channel
-    group = int(np.argmax(candidates * (1 + found.wrong.any(axis=1))))
-    boundaries = {"original": found.ours[group].tolist(), "transformed": found.theirs[group].tolist()}
-    first = Difference(pairs[k].a.name, pairs[k].b.name, detail, why.kind, why.text, k, sample, channel, boundaries)
-    first.levels = [flip.ours, flip.theirs] if flip else None
-    return first if why.pair is None else _blamed_on(why.pair, pairs, first)
+    def _earlier_trouble(self, theirs: Term, ours: Term, seen: Difference) -> Difference | None:
+        """What a sample shows may have begun at a cut before, if the original's levels were not forced there."""
+        findings, forced = self._findings, set(self._evidence.sampler.forced_layers)
+        before = {*terms.upstream([theirs], forced.__contains__), *terms.upstream([ours])} - forced
+        if findings.departure and findings.departure.layer in before:
+            first = self._at_departure(findings.departure)
+        elif found := next((one for one in findings.failed if one.b in before and one.status > Status.SAME_ROOT), None):
+            first = self._at_pairing(found)
+        elif lone := next(
+            (c for one in (findings.b, findings.a) for c in one.cuts if c in before and c in findings.unpaired), None
+        ):
+            side = "original" if lone in findings.a.cuts else "transformed"
+            text = f"{lone.name} of the {side} graph has no counterpart, so the fault may begin there"
+            return seen if seen.kind in ("shape", "nan") else self._retold(seen, Cause("unknown", text))
+        else:
+            return None
+        if seen.kind == "shape":
+            return seen
+        first.sample, first.detail = seen.sample, f"{first.detail}; seen at {seen.transformed}, {seen.detail}"
+        return first
 
+    @staticmethod
+    def _retold(seen: Difference, why: Cause) -> Difference:
+        seen.kind, seen.cause = why.kind, why.text
+        return seen
 
-def _blamed_on(pair: Pair, pairs: Sequence[Pair], seen: Difference) -> Difference:
-    detail = f"seen at {seen.transformed}, {seen.detail}"
-    return Difference(
-        pair.a.name,
-        pair.b.name,
-        detail,
-        seen.kind,
-        seen.cause,
-        pairs.index(pair),
-        seen.sample,
-        None,
-        seen.boundaries,
-    )
+    def _at_flip(self, flip: Flip) -> Difference:
+        pairing = flip.pairing
+        if pairing.status == Status.OTHER_ROOT:
+            return self._difference(flip, self._why_roots_differ(pairing, flip.place))
+        siblings = [found for found in self._findings.proof.pairings if (found.a, found.b) == (pairing.a, pairing.b)]
+        return self._difference(flip, why_levels_differ(flip, siblings, self._pairings))
+
+    def _why_roots_differ(self, pairing: Pairing, index: int) -> Cause:
+        ours = Element.of(pairing.a.operands[0], int(pairing.ours[index]))
+        return why_sums_differ(ours, Element.of(pairing.b.operands[0], int(pairing.theirs[index])), self._pairings)
+
+    def _at_pairing(self, found: Pairing) -> Difference:
+        """For a difference that the proof met."""
+        live = np.flatnonzero(self._findings.live(found))
+        if isinstance(found.a, terms.Layer) and isinstance(found.b, terms.Layer):
+            if found.comparison is not None:
+                return self._at_flip(PairedLayers.witness(found, int(live[0])))
+            ours, theirs = self._old.variables.fingerprints(found.a), self._new.variables.fingerprints(found.b)
+            index = int(live[ours.angles(found.ours[live], theirs, found.theirs[live]).argmax()])
+            return self._difference(Flip(None, found, index, 0, 0, np.nan), self._why_roots_differ(found, index))
+        node, why = describe(found.b.value.producer()), None  # type: ignore[arg-type]
+        if isinstance(found.b, OfRows) and is_elementwise(found.b):
+            elements = found.ours[live], found.theirs[live]
+            a, b, what = found.a.operands[0], found.b.operands[0], f"the input of {node}"
+            why = why_values_differ(self._old, a, self._new, b, elements, what, self._pairings)
+        why = why or Cause("unknown", f"{node} has other inputs or attributes than the original's")
+        return self._at_next_layer(found.b, why)
+
+    def _at_next_layer(self, cut: Cut, why: Cause) -> Difference:
+        """A cut that is no activation of the second graph is reported at the next one, or at an output."""
+
+        def follows(*ends: Term) -> bool:
+            return cut in terms.upstream(ends, lambda term: term is cut)
+
+        for k, pair in enumerate(self.layers):
+            if follows(pair.a.root, pair.b.root):
+                return Difference(pair.a.name, pair.b.name, "before it", why.kind, why.text, k)
+        k = next((k for k in range(len(self._evidence.ends)) if follows(*self._findings.scores(k))), 0)
+        return at_output(*self._names(k), None, why)
+
+    def _at_departure(self, found: Departure) -> Difference:
+        layer, side = found.layer, "original" if found.in_original else "transformed"
+        element = np.flatnonzero(flat_rows(layer) == found.row)[:1]
+        scale, bias = (np.broadcast_to(x, layer.shape).flat[element[0]] for x in (layer.held.scale, layer.held.bias))
+        turns = f"{scale * found.straight + bias:.6g} into {scale * found.number + bias:.6g}"
+        why = Cause("missing", f"only the {side} graph has {describe(layer.bend.node)}, which turns {turns}")
+        if found.in_original:
+            return self._at_next_layer(layer, why)
+        channel = int(channels_in(layer, element)[0])
+        return Difference(layer.name, layer.name, f"channel {channel}", why.kind, why.text, channel=channel)
+
+    def _at_output(self, k: int, mismatch: Mismatch | None) -> Difference:
+        ends, proof = self._evidence.ends[k], self._findings.outputs[k]
+        why = mismatch and from_values(
+            mismatch, "the graphs agree as far as they could be compared, but not in this sample"
+        )
+        if (why is None or why.kind not in ("shape", "nan")) and len(proof.gain) and not proof.proved:
+            ours, theirs = (
+                self._findings.a.terms.real(ends.ours.scores),
+                self._findings.b.terms.real(ends.theirs.scores),
+            )
+            every, what = np.arange(len(proof.gain)), "the scores" if ends.op else "the output"
+            why = why_values_differ(
+                self._old, ours, self._new, theirs, (every, every), what, self._pairings, ends.theirs.ranks
+            )
+        elif why and mismatch and ends.theirs.ranks and not mismatch.of_scores:
+            why = Cause("tie", "the scores agree, but the labels differ: an exact tie is broken differently")
+        assert why is not None
+        return self._blamed(at_output(*self._names(k), mismatch, why), why)
+
+    def _difference(self, flip: Flip, why: Cause) -> Difference:
+        pairing = flip.pairing
+        a, b, channel = pairing.a, pairing.b, int(channels(pairing, np.array([flip.place]))[0])
+        assert isinstance(a, terms.Layer) and isinstance(b, terms.Layer)
+        first = Difference(a.name, b.name, "", why.kind, why.text, self._layer_of(pairing), flip.sample, channel)
+        first.detail = f"channel {channel}" if flip.sample is None else f"sample {flip.sample}, channel {channel}"
+        if flip.ours != flip.theirs and a.curve.is_stepped and a.held.whole and np.isfinite(flip.ours + flip.theirs):
+            first.levels = [round(number - Levels.of(a).lowest) for number in (flip.ours, flip.theirs)]
+            first.detail += ": level {} against {}".format(*first.levels)
+        found = (
+            None
+            if pairing.comparison is None or pairing.group is None
+            else pairing.comparison.some(pairing.group[[flip.place]])
+        )
+        if found and (boundaries := Boundaries.of(a, b, found)):
+            first.boundaries = boundaries.in_original(a)
+        return self._blamed(first, why)
+
+    def _layer_of(self, pairing: Pairing) -> int | None:
+        return next((k for k, pair in enumerate(self.layers) if (pair.a, pair.b) == (pairing.a, pairing.b)), None)
+
+    def _blamed(self, seen: Difference, why: Cause) -> Difference:
+        if (earlier := why.earlier) is None:
+            return seen
+        detail = f"seen at {seen.transformed}, {seen.detail}"
+        return Difference(
+            earlier.a.name, earlier.b.name, detail, why.kind, why.text, self._layer_of(earlier), seen.sample
+        )

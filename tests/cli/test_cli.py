@@ -112,7 +112,8 @@ def test_verify_exit_status_reports_and_replay(cli, files):
     assert "1 of 1 sample" in cli("verify", "a.onnx", "bad.onnx", "-i", saved, status=1).stdout
     assert "nothing to compare" in cli("verify", "a.onnx", status=2).stderr
     onnx.save(graph("(float[1,4] x) => (y) { y = Sub(x, x) }"), "flat.onnx")
-    assert "INCONCLUSIVE" in cli("verify", "flat.onnx", "flat.onnx", status=2).stdout
+    onnx.save(graph("(float[1,4] x) => (y) { s = Sin(x) t = Cos(s) u = Floor(t) y = Mul(u, u) }"), "other.onnx")
+    assert "INCONCLUSIVE" in cli("verify", "flat.onnx", "other.onnx", status=2).stdout
 
 
 @pytest.mark.parametrize(

@@ -179,7 +179,7 @@ def test_limits_refuse_under_a_memory_cap():
         resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
         wide = graph("(float[1,4] x) => (y) { y = q.Quant(x, s, z, n) }", s=1, z=0, n=32)
         assert ops(mtop.transform(wide)) == ["Quant"]
-        assert mtop.verify(wide, wide, threads=2).unpaired["original"] == ["Quant_0"]
+        assert mtop.verify(wide, wide, threads=2).proved
         huge = graph("(float[1] x) => (y) { c = ConstantOfShape(n) y = Add(x, c) }", n=np.int64([1 << 40]))
         assert "ConstantOfShape" in ops(mtop.transform(huge))
         with pytest.raises(mtop.MtopError, match="(?i)alloc"):

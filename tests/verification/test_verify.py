@@ -108,16 +108,19 @@ def tie_models(scale):
     return graph(f"{front} y = q.Quant(p, step, zero, four) }}", **weights), graph(thresholds, t=table[None], **weights)
 
 
-def test_ties_of_exact_sums_are_a_difference_and_those_of_float_sums_rounding():
+def test_ties_of_exact_sums_are_a_fault():
     report = mtop.verify(*tie_models(0.25))
-    assert (report.verdict, report.first.layer) == ("different", 1)
+    assert (report.verdict, report.first.layer, report.proved) == ("different", 1, False)
     assert report.first.cause == "the input is exactly on a boundary; Quant rounds to even, the threshold rounds up"
+
+
+def test_flips_of_float_sums_are_rounding_only_while_they_are_rare():
     models = tie_models(0.37)
-    assert (mtop.verify(*models).verdict, mtop.verify(*models).ok, mtop.verify(*models, strict=True).ok) == (
-        "rounding",
-        True,
-        False,
-    )
+    report = mtop.verify(*models)
+    assert (report.verdict, report.proved, report.first.kind, report.first.layer) == ("different", True, "frequent", 1)
+    assert report.near_boundaries > 0
+    few = report.failing_input
+    assert (mtop.verify(*models, few).verdict, mtop.verify(*models, few, strict=True).ok) == ("rounding", False)
 
 
 def test_a_rounding_flip_cannot_hide_a_fault_further_on():
@@ -135,19 +138,23 @@ def test_ties_at_the_graph_input():
     x = RNG.standard_normal((2, 200), F)
     for inputs in (None, x):
         report = mtop.verify(quant, thresholds, inputs)
-        assert (report.verdict, "only generated inputs or probes" in str(report)) == ("rounding", True)
-    x[0, :4] = 0.5
+        assert (report.verdict, report.differing_samples, "no sample hit them" in str(report)) == ("rounding", 0, True)
+    x[0, :9] = 0.5
     assert mtop.verify(quant, thresholds, x).verdict == "rounding"
-    x[0, 4] = 0.5
-    assert mtop.verify(quant, thresholds, x).verdict == "different"
+    x[0, 9] = 0.5
+    assert (mtop.verify(quant, thresholds, x).verdict, mtop.verify(quant, thresholds, x).first.kind) == (
+        "different",
+        "tie",
+    )
+    assert mtop.verify(quant, thresholds, np.vstack([x, RNG.standard_normal((49, 200), F)])).verdict == "rounding"
 
 
 def test_ties_in_a_replayed_input_do_not_mask_the_fault():
-    tail = "m = Mul(a, one) y = q.MultiThreshold(m, u) }"
-    quant = graph(f"(float[1,9] x) => (y) {{ a = q.Quant(x, one, zero, two) {tail}", one=1, zero=0, two=2, u=[[0]])
+    tail, w = "m = MatMul(a, w) y = q.MultiThreshold(m, u) }", np.ones((9, 9), F)
+    quant = graph(f"(float[1,9] x) => (y) {{ a = q.Quant(x, one, zero, two) {tail}", one=1, zero=0, two=2, u=[[0]], w=w)
     text = f"(float[1,9] x) => (y) {{ a = q.MultiThreshold <out_bias = -2.0> (x, t) {tail}"
     assert (
-        mtop.verify(quant, graph(text, t=[[-1.5, -0.5, 0.5]], one=1, u=[[1]]), np.full((1, 9), 0.5, F)).first.layer == 1
+        mtop.verify(quant, graph(text, t=[[-1.5, -0.5, 0.5]], w=w, u=[[1]]), np.full((2, 9), 0.5, F)).first.layer == 1
     )
 
 
@@ -174,19 +181,24 @@ def test_pooling_that_moved_across_a_threshold():
 
 def test_parallel_branches_pair_by_value_not_by_name_or_order():
     tables = {f"t{k}": np.sort(RNG.standard_normal((8, 3), F)) for k in range(2)}
-    text = "(float[1,8] x) => (y) {{ a = q.MultiThreshold(x, t{}) b = q.MultiThreshold(x, t{}) y = Sub({}) }}"
+    text = "(float[1,8] x) => (y) {{ a = q.MultiThreshold(x, t{}) b = q.MultiThreshold(x, t{}) "
+    text += "y = Concat <axis = 1> ({}) }}"
     report = mtop.verify(graph(text.format(0, 1, "a, b"), **tables), graph(text.format(1, 0, "b, a"), **tables))
     assert report.verdict == "identical"
     assert [(layer.original[-1], layer.transformed[-1]) for layer in report.layers] == [("0", "1"), ("1", "0")]
+    assert (
+        mtop.verify(graph(text.format(0, 1, "a, b"), **tables), graph(text.format(1, 0, "a, b"), **tables)).verdict
+        == "different"
+    )
 
 
-def test_consistently_reordered_channels_are_unpaired_not_different():
+def test_consistently_reordered_channels_are_proved():
     text = "(float[1,9] x) => (y) { p = MatMul(x, v) m = q.MultiThreshold(p, t) y = MatMul(m, w) }"
     v, t, w = RNG.standard_normal((9, 16), F), RNG.standard_normal((16, 3), F), RNG.integers(-3, 4, (16, 4)).astype(F)
     report = mtop.verify(
         graph(text, v=v, t=t, w=w), graph(text, v=v[:, ::-1].copy(), t=t[::-1].copy(), w=w[::-1].copy())
     )
-    assert (report.ok, report.unpaired["original"]) == (True, ["MultiThreshold_0"])
+    assert (report.ok, report.proved, len(report.layers)) == (True, True, 1)
 
 
 def test_channels_that_nothing_reads():
@@ -233,11 +245,14 @@ def test_outputs():
     )
 
 
-def test_constant_outputs_show_nothing_unless_every_activation_was_probed():
+def test_constant_outputs_show_nothing_without_a_proof():
     dead = graph("(float[1,4] x) => (y) { s = Sub(x, k) y = Relu(s) }", k=1e3)
-    report = mtop.verify(dead, dead)
+    respelled = graph("(float[1,4] x) => (y) { s = Sub(x, k) y = Max(s, zero) }", k=1e3, zero=0)
+    assert (mtop.verify(dead, dead).verdict, mtop.verify(dead, dead).proved) == ("identical", True)
+    report = mtop.verify(dead, respelled)
     assert (report.verdict, report.ok, "real inputs" in str(report)) == ("inconclusive", False, True)
-    assert mtop.verify(dead, dead, RNG.uniform(0, 2e3, (5, 4))).verdict == "identical"
+    report = mtop.verify(dead, respelled, RNG.uniform(0, 2e3, (5, 4)))
+    assert (report.verdict, report.proved, "only tested" in report.headline) == ("identical", False, True)
     assert mtop.verify(EXPORT, EXPORT, np.zeros((2, 3, 10, 10), F)).verdict == "identical"
 
 
@@ -303,8 +318,8 @@ def test_free_lengths_and_inputs_of_another_shape():
     assert mtop.verify(free, baked).verdict == "different"
     plain = graph("(float[1,2,6] x) => (y) { y = Relu(x) }")
     assert mtop.verify(plain, graph("(float[1,2,6,1] z) => (y) { y = Relu(z) }")).verdict == "identical"
-    with pytest.raises(mtop.MtopError, match=r"transformed: input 'z' has the shape \(1, 6, 2\)"):
-        mtop.verify(plain, graph("(float[1,6,2] z) => (y) { y = Relu(z) }"))
+    with pytest.raises(mtop.MtopError, match=r"transformed: input 'z' has the shape \(1, 4, 3\)"):
+        mtop.verify(plain, graph("(float[1,4,3] z) => (y) { y = Relu(z) }"))
 
 
 def test_the_report_does_not_depend_on_threads_or_chunks(monkeypatch):

@@ -90,7 +90,7 @@ class Elementwise:
         """The bits that onnxruntime gives, for (rows, n) data and constants of shape (rows, 1)."""
         arrays = [np.asarray(array, self.dtype) for array in operands]
         has_kernel = self.dtype == np.float32 or self.function is BATCH_NORM
-        if self.function.as_numpy or not has_kernel:
+        if self.function.as_numpy or not has_kernel or not arrays[0].size:
             return np.asarray(self.function.apply(*arrays))
         if self.function is not BATCH_NORM:
             return self._alone.run([np.ascontiguousarray(array) for array in arrays[: len(self.node.inputs)]])[0]

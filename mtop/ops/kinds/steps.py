@@ -65,7 +65,7 @@ def _quantize(formula: Formula, x: Array, *operands: Array) -> Array:
     """The kernel takes rows of data that share their operands."""
     shape, dtype = np.broadcast_shapes(*map(np.shape, (x, *operands))), np.promote_types(np.result_type(x), np.float32)
     lengths = with_rank(np.broadcast_arrays(*operands)[0], len(shape)).shape
-    split = max((axis + 1 for axis, length in enumerate(lengths) if length > 1), default=0)
+    split = max((axis + 1 for axis, length in enumerate(lengths) if length != 1), default=0)
     leading = (*shape[:split], *[1] * (len(shape) - split))
     columns = np.array([np.broadcast_to(array, leading).ravel() for array in operands], dtype)
     rows = np.broadcast_to(x, shape).astype(dtype).reshape(math.prod(leading), math.prod(shape[split:]))

@@ -1,0 +1,122 @@
+"""Verify one graph against a reference: prove, sample, conclude."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import threadpoolctl
+
+from mtop.analysis.terms import Cut
+from mtop.graph.values import dtype_of, is_numeric, name_of
+from mtop.kernels.base import Array
+from mtop.kernels.jit.threads import in_order
+from mtop.runtime.network import Network
+from mtop.verification.binding import Binding, for_inputs
+from mtop.verification.endings import Ends
+from mtop.verification.outputs import Tolerance
+from mtop.verification.proof.findings import Findings, inputs_as_pairings, with_lone_layers_bypassed
+from mtop.verification.proof.fingerprints import ROUNDS
+from mtop.verification.proof.matching import Pairing
+from mtop.verification.proof.outputs import prove_output
+from mtop.verification.proof.prover import Proof
+from mtop.verification.reference import Reference, on_generated_inputs
+from mtop.verification.report import Report
+from mtop.verification.runs import Run, Runner
+from mtop.verification.sampling import Sampler, Tally
+from mtop.verification.subject import Subject
+from mtop.verification.verdict import Evidence, conclude
+
+
+class _Pair:
+    def __init__(self, reference: Reference, subject: Subject, bindings: Sequence[Binding]) -> None:
+        self.reference, self.a, self.b, self.bindings = reference, reference.subject, subject, bindings
+        self.runner = Runner(subject)
+        self.ends = [Ends.of(*endings) for endings in zip(self.a.endings, self.b.endings, strict=False)]
+        self.tolerances = [self._tolerances(ends) for ends in self.ends]
+        self._pilot: list[Run] = []
+
+    def _tolerances(self, ends: Ends) -> tuple[Tolerance, Tolerance]:
+        sides = (self.a, ends.ours.output), (self.b, ends.theirs.output)
+        exact = (
+            any(is_numeric(y) and dtype_of(y).kind != "f" for _, y in sides)
+            or min(s.facts[y].grain for s, y in sides) >= 1
+        )
+        of_output = self.reference.tolerance(ends.ours.output, exact)
+        return of_output, of_output if ends.op is None else self.reference.tolerance(ends.ours.scores, False)
+
+    def _inputs(self, stacks: Sequence[Array]) -> list[Array]:
+        return for_inputs(self.b.network, self.bindings, stacks)
+
+    def _agreement(self, pairing: Pairing) -> float:
+        self._pilot = self._pilot or [self.runner.run(self._inputs(inputs)) for inputs, _ in self.reference.pilot]
+        ours = np.concatenate([run.numbers[pairing.a.value] for _, run in self.reference.pilot])
+        theirs = np.concatenate([run.numbers[pairing.b.value] for run in self._pilot])
+        expected = pairing.carried_over(ours)
+        varies = len(expected) < 2 or (expected != expected[:1]).any()
+        return float(np.isclose(expected, pairing.found(theirs), 1e-5, 0, True).mean()) * varies
+
+    def _attempt(self, bypassed: frozenset[Cut]) -> Findings:
+        original = self.reference.original(bypassed)
+        values = [original.side.variables.of(self.a.terms.real(value)) for value in self.a.network.inputs]
+        inputs = [
+            binding.arranged(x.reshape(ROUNDS, *x.shape[1:])) for binding, x in zip(self.bindings, values, strict=True)
+        ]
+        proof = Proof(original, self.b, inputs, self._agreement, self.reference.options.seed, bypassed)
+        outputs = zip(self.ends, self.tolerances, strict=True)
+        return Findings(
+            proof, self.ends, [prove_output(original.side, proof.side, ends, allowed[1]) for ends, allowed in outputs]
+        )
+
+    def _sample(self, sampler: Sampler) -> Tally:
+        reference, options = self.reference, self.reference.options
+        source, size = reference.source, reference.chunk if self.runner.stackable else 1
+
+        def compare(begin: int) -> Tally:
+            inputs = source.take(begin, begin + size)
+            ours = reference.run(begin, inputs) if size == reference.chunk else reference.runner.run(inputs)
+            return sampler.chunk(begin, ours, self._inputs(inputs), reference.is_ordinary)
+
+        total = Tally()
+        for tally in in_order(compare, range(0, source.count, size), options.threads):
+            options.progress(self.b.name, tally.samples, source.count)
+            total = total.add(tally)
+        return total
+
+    def report(self) -> Report:
+        reference = self.reference
+        with on_generated_inputs(reference.generated is not None):
+            findings = with_lone_layers_bypassed(self._attempt)
+            if findings.proved and not reference.options.keeps_runs:
+                findings.proof.release()
+            sampler = Sampler(findings, self.runner, self.ends, self.tolerances)
+            tally = self._sample(sampler)
+        places = [
+            b.arranged(np.arange(x.size).reshape(1, *x.shape))
+            for b, x in zip(self.bindings, self.a.terms.inputs, strict=True)
+        ]
+        report = Report("", self.a.name, self.b.name, tally.samples, reference.description)
+        evidence = Evidence(
+            findings, sampler, tally, self.ends, functools.partial(inputs_as_pairings, findings.proof, places)
+        )
+        conclude(report, evidence, own_data=reference.generated is None)
+        if reference.has_random_ops:
+            report.proved, report.tested = False, [*report.tested, "random ops"]
+            report.notes.append("random ops were given fixed values, the same in both graphs")
+        if report.first is not None and report.first.sample is not None:
+            stacks = reference.source.take(report.first.sample, report.first.sample + 1)
+            report.failing_input = {
+                name_of(x): stack[0, ...] for x, stack in zip(self.a.network.inputs, stacks, strict=True)
+            }
+        return report
+
+
+def verify_pair(reference: Reference, network: Network, bindings: Sequence[Binding]) -> Report:
+    # On a busy machine, BLAS threads that wait for each other make the proof's products ten times slower.
+    with _thread_pools().limit(limits=1, user_api="blas"):
+        return _Pair(reference, Subject(network, reference.assumed), bindings).report()
+
+
+@functools.cache
+def _thread_pools() -> Any:
+    return threadpoolctl.ThreadpoolController()

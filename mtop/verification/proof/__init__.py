@@ -1,0 +1,1 @@
+"""Prove that two graphs have the same layers."""

@@ -1,0 +1,62 @@
+"""Pair what could not be matched, so that a fault is placed and what follows it is still compared."""
+
+import itertools
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from mtop.analysis.terms import Cut, Layer, OfRows
+from mtop.kernels.base import Array
+from mtop.verification.proof.matching import Pairing, Side, Status, is_elementwise
+from mtop.verification.subject import Levels
+
+CONVINCING = 0.9  # a likeness
+_MOST_PERMUTED_AXES = 5
+_SCORED_ELEMENTS = 2000
+
+Agreement = Callable[[Pairing], float]  # the share of a pairing's levels that agree on a few samples
+
+
+def _orders(shape: tuple[int, ...]) -> Iterator[Array]:
+    """The flat indices in each order of the axes, the plainest first."""
+    lengths = [n for n in shape if n != 1]
+    perms = list(itertools.permutations(range(len(lengths)))) if len(lengths) <= _MOST_PERMUTED_AXES else [()]
+    places = np.arange(int(np.prod(lengths)), dtype=np.int32).reshape(lengths)
+    for perm in sorted(perms, key=lambda perm: sum(m + 1 != n for m, n in itertools.pairwise(perm))):
+        yield places.transpose(perm or None).ravel()
+
+
+def _layouts(a: Cut, free: Array, b: Cut, wanting: Array) -> Iterator[tuple[Array, Array]]:
+    """Ways to give each element of b that is `wanting` one of a: in the same place, or the next that is `free`."""
+    plain_a, plain_b = next(_orders(a.shape)), next(_orders(b.shape))
+    turned_a = ((order, plain_b) for order in _orders(a.shape))
+    turned_b = ((plain_a, order) for order in itertools.islice(_orders(b.shape), 1, None))
+    for ours, theirs in itertools.chain(turned_a, turned_b):
+        if a.size == b.size:
+            yield ours[wanting[theirs]], theirs[wanting[theirs]]
+        if free.sum() == wanting.sum() and not (a.size == b.size and np.array_equal(free[ours], wanting[theirs])):
+            yield ours[free[ours]], theirs[wanting[theirs]]
+
+
+def counterpart(
+    old: Side, a: Cut, free: Array, new: Side, b: Cut, wanting: Array, agreement: Agreement
+) -> Pairing | None:
+    """The best way to pair those elements: by their fingerprints if those are alike, else by their levels."""
+    if not is_elementwise(a):
+        everything = np.arange(a.size)
+        return Pairing(a, b, everything, everything, Status.OTHER_ROOT, likeness=0) if a.size == b.size else None
+    assert isinstance(a, Layer | OfRows) and isinstance(b, Layer | OfRows)
+    ours, theirs = old.variables.fingerprints(a), new.variables.fingerprints(b)
+    has_levels = isinstance(a, Layer) and isinstance(b, Layer) and a.curve.is_stepped and b.curve.is_stepped
+    best, best_score = None, -1.0
+    for left, right in _layouts(a, free, b, wanting):
+        some = np.random.default_rng(0).permutation(len(left))[:_SCORED_ELEMENTS]
+        cosines = ours.cosines(left[some], theirs, right[some])
+        found = Pairing(a, b, left, right, Status.OTHER_ROOT, likeness=float(np.median(np.abs(cosines))))
+        if isinstance(a, Layer) and isinstance(b, Layer) and a.held.whole and b.held.whole:
+            found.offset = Levels.of(b).lowest - Levels.of(a).lowest
+        agreeing = agreement(found) if has_levels else 0.0
+        score = found.likeness + agreeing + free[left].mean()
+        if score > best_score:
+            best, best_score, found.agreeing = found, score, agreeing
+    return best

@@ -1,0 +1,221 @@
+"""Give each element of the original's cuts a random variable, and each of the other graph's that of its match.
+
+Between cuts a graph is a polynomial, and different polynomials disagree at random points. If every output then is the
+same polynomial of the same variables, the graphs are the same network.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from mtop.analysis.terms import Cut, Layer, OfRows
+from mtop.kernels.base import Array
+from mtop.verification.proof.counterparts import Agreement, counterpart
+from mtop.verification.proof.fingerprints import ROUNDS
+from mtop.verification.proof.functions import spelled_alike
+from mtop.verification.proof.matching import Pairing, Side, Status, comparable, is_elementwise, pairings
+from mtop.verification.proof.variables import Lines, Variables
+from mtop.verification.subject import Subject, read_by
+
+_MOST_RIVALS = 8  # cuts that are tried as one's counterpart
+
+
+@dataclass
+class Outcome:
+    """What became of one cut."""
+
+    sources: frozenset[Cut]  # the original's cuts and inputs whose variables it reads
+    settled: Array  # which elements need no variable
+    pairings: list[Pairing] = field(default_factory=list)
+    alone: Array = field(default_factory=lambda: np.zeros(0, np.intp))  # the elements with variables of their own
+    stands_for: frozenset[Cut] = frozenset()  # the cuts whose variables its own numbers hold
+
+
+class _Walk:
+    """Goes through the cuts of one graph in order."""
+
+    def __init__(self, subject: Subject, seed: Sequence[int], bypassed: Collection[Cut]) -> None:
+        self.side, self.bypassed = Side(subject, Variables(seed)), bypassed
+        self.outcomes: dict[Cut, Outcome] = {}
+
+    def _start(self, cut: Cut) -> tuple[Outcome, Array, Array]:
+        """Its outcome so far, its numbers if it matches nothing, and which elements may match."""
+        variables = self.side.variables
+        sources = frozenset[Cut]().union(*(self.outcomes[source].stands_for for source in read_by(cut)))
+        numbers, settled, is_open = variables.fresh(cut), np.zeros(cut.size, bool), np.ones(cut.size, bool)
+        if isinstance(cut, Layer | OfRows) and is_elementwise(cut):
+            lines = Lines.nearest(cut) if isinstance(cut, Layer) and cut in self.bypassed else None
+            elements, numbers[:, elements] = variables.settled(cut, lines)
+            settled[elements], is_open = True, variables.fingerprints(cut).varies & (lines is None)
+        return Outcome(sources, settled), numbers, is_open
+
+    def _finish(self, cut: Cut, outcome: Outcome, numbers: Array, original: "Original") -> None:
+        paired = np.zeros(cut.size, bool)
+        for found in outcome.pairings:
+            given = numbers if found.a is cut else original.side.variables[found.a]
+            numbers[:, found.theirs], paired[found.theirs] = found.carried_over(given), True
+        outcome.alone = np.flatnonzero(~paired & ~outcome.settled)
+        partners = [original.outcomes[found.a].stands_for for found in outcome.pairings if found.a is not cut]
+        passes_on = (numbers[1, outcome.settled & ~paired] != numbers[0, outcome.settled & ~paired]).any()
+        own = {cut} if len(outcome.alone) else set()
+        outcome.stands_for = frozenset(own).union(*partners, outcome.sources if passes_on else ())
+        self.side.variables[cut], self.outcomes[cut] = numbers, outcome
+
+
+class Original(_Walk):
+    """The original's variables. Elements that are provably the same share one."""
+
+    def __init__(self, subject: Subject, seed: int, bypassed: Collection[Cut] = ()) -> None:
+        super().__init__(subject, [seed, 0], bypassed)
+        self.readers: dict[Cut, list[Cut]] = {}
+        self.order = {cut: k for k, cut in enumerate(subject.cuts)}
+        for term in subject.terms.inputs:
+            self.side.variables[term] = self.side.variables.fresh(term)
+            self.outcomes[term] = Outcome(frozenset(), np.zeros(term.size, bool), stands_for=frozenset([term]))
+        for cut in subject.cuts:
+            outcome, numbers, is_open = self._start(cut)
+            is_open &= ~outcome.settled
+            twins = [
+                other for other in self.near(outcome.sources, cut) if self.outcomes[other].sources == outcome.sources
+            ]
+            for other in (*twins, cut):
+                if is_open.any():
+                    found = pairings(self.side, other, self.side, cut, is_open)
+                    outcome.pairings += [pairing for pairing in found if pairing.status == Status.PROVED]
+            self._finish(cut, outcome, numbers, self)
+            for source in outcome.sources:
+                self.readers.setdefault(source, []).append(cut)
+
+    def near(self, sources: frozenset[Cut], cut: Cut) -> list[Cut]:
+        """The cuts like this one that read any of these."""
+        found = {reader for source in sources for reader in self.readers.get(source, ()) if comparable(reader, cut)}
+        return sorted(found, key=self.order.__getitem__)
+
+
+class Proof(_Walk):
+    """The other graph's variables. `inputs` are its inputs' values in each round."""
+
+    def __init__(
+        self,
+        original: Original,
+        subject: Subject,
+        inputs: Sequence[Array],
+        agreement: Agreement,
+        seed: int,
+        bypassed: Collection[Cut] = (),
+    ) -> None:
+        super().__init__(subject, [seed, 1], bypassed)
+        self.original, self._agreement = original, agreement
+        self.claimed: dict[Cut, Array] = {}  # which of the original's elements have a partner
+        for ours, theirs, values in zip(original.side.subject.terms.inputs, subject.terms.inputs, inputs, strict=True):
+            self.side.variables[theirs] = ((values - theirs.held.bias) / theirs.held.scale).reshape(ROUNDS, -1)
+            self.outcomes[theirs] = original.outcomes[ours]
+        for cut in subject.cuts:
+            outcome, numbers, is_open = self._start(cut)
+            if cut not in bypassed:
+                self._match(cut, outcome, is_open)
+            self._finish(cut, outcome, numbers, original)
+
+    @property
+    def pairings(self) -> list[Pairing]:
+        return [found for cut in self.side.subject.cuts for found in self.outcomes[cut].pairings]
+
+    def release(self) -> None:
+        """Free the variables, once nothing will be asked of them."""
+        for side in (self.side, self.original.side):
+            side.variables.clear()
+
+    def _accept(self, outcome: Outcome, found: Pairing) -> None:
+        outcome.pairings.append(found.in_order())
+        self.claimed.setdefault(found.a, np.zeros(found.a.size, bool))[found.ours] = True
+
+    def _candidates(self, cut: Cut, outcome: Outcome) -> list[Cut]:
+        def unlikeness(other: Cut) -> tuple[bool, ...]:
+            same_sources = self.original.outcomes[other].sources == outcome.sources
+            return not same_sources, other in self.claimed, other.size != cut.size
+
+        near = self.original.near(outcome.sources, cut)
+        return sorted((other for other in near if other not in self.original.bypassed), key=unlikeness)
+
+    def _match(self, cut: Cut, outcome: Outcome, is_open: Array) -> None:
+        candidates, rejected = self._candidates(cut, outcome), []
+        for other in candidates:
+            if is_open.any():
+                for found in pairings(self.original.side, other, self.side, cut, is_open):
+                    if found.status == Status.OTHER_FUNCTION:
+                        rejected.append(found)
+                    else:
+                        self._accept(outcome, found)
+        if outcome.settled.all() and not outcome.pairings:
+            return  # it changes nothing
+        for found in self._likeliest_first(rejected, outcome):
+            if (chosen := is_open[found.theirs]).any():
+                is_open[found.theirs] = False
+                self._accept(outcome, found.some(chosen, found.status))
+        self._pair_by_place(cut, outcome, candidates)
+
+    def _likeliest_first(self, rejected: list[Pairing], outcome: Outcome) -> Iterator[Pairing]:
+        partners = {found.a for found in outcome.pairings}
+
+        def unlikeness(found: Pairing) -> tuple[bool, bool, float]:
+            faults = 0.0 if found.comparison is None else float(found.comparison.faults.mean())
+            return found.a not in partners, found.a in self.claimed and found.a not in partners, faults
+
+        rejected = [found for found in rejected if _could_be_counterparts(found.a, found.b)]
+        for found in sorted(rejected, key=unlikeness):  # of several elements with that root, those without a partner
+            yield found.some(~self._claimed(found.a)[found.ours], found.status)
+        yield from sorted(rejected, key=unlikeness)
+
+    def _claimed(self, cut: Cut) -> Array:
+        return self.claimed.get(cut, np.zeros(cut.size, bool))
+
+    def _pair_by_place(self, cut: Cut, outcome: Outcome, candidates: list[Cut]) -> None:
+        unpaired = (
+            np.ones(cut.size, bool)
+            if not isinstance(cut, Layer)
+            else np.broadcast_to(cut.rows >= 0, cut.shape).flatten()
+        )
+        for found in outcome.pairings:
+            unpaired[found.theirs] = False
+        if not unpaired.any():
+            return
+        partners = list(dict.fromkeys(found.a for found in outcome.pairings))
+        lacks_partners = (unpaired & ~outcome.settled & self.side.subject.live(cut)).any()
+        if not lacks_partners and not any(self._left_over(other).any() for other in partners if other.size == cut.size):
+            return
+        rivals = partners or [other for other in candidates if other not in self.claimed] or self._unclaimed(cut)
+        tried = (
+            counterpart(self.original.side, other, self._free(other), self.side, cut, unpaired, self._agreement)
+            for other in rivals[:_MOST_RIVALS]
+            if _could_be_counterparts(other, cut)
+        )
+        if best := max(filter(None, tried), key=lambda found: found.likeness + found.agreeing, default=None):
+            # Elements that both graphs hold constant are no pair.
+            needed = ~outcome.settled[best.theirs] | self._left_over(best.a)[best.ours]
+            best.ours, best.theirs = best.ours[needed], best.theirs[needed]
+            best.likeness = 1.0 if partners else best.likeness
+            if needed.any():
+                self._accept(outcome, best)
+
+    def _free(self, cut: Cut) -> Array:
+        present = np.broadcast_to(cut.rows >= 0, cut.shape).ravel() if isinstance(cut, Layer) else True
+        return np.asarray(~self._claimed(cut) & present)
+
+    def _left_over(self, cut: Cut) -> Array:
+        """The elements of one of the original's cuts that have a variable that matters, and no partner."""
+        left = np.zeros(cut.size, bool)
+        left[self.original.outcomes[cut].alone] = True
+        left &= ~self._claimed(cut)
+        return np.asarray(left & self.original.side.subject.live(cut)) if left.any() else left
+
+    def _unclaimed(self, cut: Cut) -> list[Cut]:
+        """Behind something that could not be paired, no cut reads the same variables."""
+        cuts = (other for other in self.original.side.subject.cuts if other not in self.claimed)
+        return [other for other in cuts if comparable(other, cut) and other.size == cut.size]
+
+
+def _could_be_counterparts(a: Cut, b: Cut) -> bool:
+    if isinstance(a, Layer) and isinstance(b, Layer):
+        return (a.curve.is_stepped and b.curve.is_stepped) or spelled_alike(a, b)
+    return a.value.producer().op_type == b.value.producer().op_type  # type: ignore[union-attr]

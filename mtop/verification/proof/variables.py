@@ -1,0 +1,146 @@
+"""The random numbers that stand for the elements of a graph's cuts, and what its polynomials make of them."""
+
+import collections
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mtop.analysis.terms import Constant, Cut, Layer, Maximum, OfRows, Operand, Term, evaluate
+from mtop.kernels.base import Array
+from mtop.verification.proof.fingerprints import ROUNDS, Fingerprints, generic_maximum
+from mtop.verification.subject import flat_rows
+
+_DRAWS = 1 << 14  # a variable is one of twice as many numbers
+_KEPT_BYTES = 1 << 26
+
+
+class Lines(NamedTuple):
+    """For each row of a layer: whether it is `slope * root + intercept` wherever its root can be."""
+
+    holds: Array
+    slope: Array
+    intercept: Array
+
+    @classmethod
+    def of(cls, layer: Layer) -> "Lines":
+        curve, stairs = layer.curve, layer.curve.stairs
+        if stairs is None:
+            nothing = np.zeros(len(curve.rows))
+            return cls(nothing != 0, nothing, nothing)
+        rises = np.diff(stairs.values, axis=1, append=stairs.values[:, -1:])
+        even = ((rises == rises[:, :1]) | (rises == 0)).all(axis=1)
+        straight = even & curve.whole & (stairs.jumps == curve.high - curve.low)
+        slope = np.where(straight, rises[:, 0], 0)
+        return cls(straight | (stairs.jumps == 0), slope, stairs.values[:, 0] - slope * curve.ends[:, 0])
+
+    @classmethod
+    def nearest(cls, layer: Layer) -> "Lines":
+        """What a layer would be if it never saturated."""
+        points = probes_of(layer)
+        values = layer.curve.at(layer.curve.rows, points)
+        with np.errstate(all="ignore"):
+            slopes = np.diff(values, axis=1) / np.diff(points, axis=1)
+        rising = np.isfinite(slopes) & (slopes != 0)
+        middle = (
+            np.arange(len(slopes)),
+            np.argsort(np.where(rising, slopes, np.inf), axis=1)[np.arange(len(slopes)), rising.sum(axis=1) // 2],
+        )
+        slope = np.where(rising.any(axis=1), slopes[middle], 0)
+        return cls(np.ones(len(slope), bool), slope, values[middle] - slope * points[middle])
+
+
+def probes_of(layer: Layer) -> Array:
+    """For each row: ascending points over the root's whole range."""
+    low, high = np.hsplit(np.clip(layer.curve.ends, -(2.0**40), 2.0**40), 2)
+    near_zero = np.clip(np.outer([-1, 1], 2.0 ** np.arange(-4, 16)).ravel(), low, high)
+    points = np.sort(np.hstack([low + (high - low) * np.linspace(0, 1, 129), near_zero]), axis=1)
+    return np.rint(points) if layer.curve.whole else points
+
+
+class Variables:
+    """Those of one graph. Each cut's numbers are (rounds, elements)."""
+
+    def __init__(self, seed: Sequence[int]) -> None:
+        self._rng = np.random.default_rng(seed)
+        self._numbers: dict[Term, Array] = {}
+        self._kept: collections.OrderedDict[Term, Fingerprints] = collections.OrderedDict()
+
+    def __getitem__(self, cut: Term) -> Array:
+        return self._numbers[cut]
+
+    def __setitem__(self, cut: Term, numbers: Array) -> None:
+        with np.errstate(over="ignore"):
+            narrow = numbers.astype(np.float32)
+        self._numbers[cut] = narrow if np.array_equal(narrow, numbers) else numbers
+
+    def fresh(self, cut: Term) -> Array:
+        """New numbers, spread as widely as the cut's own. In round 0 its tensor is zero, or nearly."""
+        held = cut.held
+        with np.errstate(all="ignore"):
+            span = np.where(np.isfinite(held.high - held.low) & (held.high > held.low), held.high - held.low, 1)
+            unit = 2.0 ** np.clip(np.ceil(np.log2(span)), -60, 30) / _DRAWS
+            zero = np.clip(np.nan_to_num(-held.bias / held.scale), held.low - 4 * span, held.high + 4 * span)
+        draws = self._rng.integers(-_DRAWS, _DRAWS, (ROUNDS, *cut.shape), np.int16)
+        draws[0] = 0
+        return np.asarray(unit * (draws + np.rint(zero / unit))).reshape(ROUNDS, -1)
+
+    def of(self, operand: Operand) -> Array:
+        """What a polynomial of the cuts is in each round, as (rounds, *shape)."""
+
+        def known(term: Term) -> Array | None:
+            if isinstance(term, Constant):
+                return np.broadcast_to(term.numbers, (ROUNDS, *term.shape))
+            return (
+                self._numbers[term].astype(np.float64).reshape(ROUNDS, *term.shape) if isinstance(term, Cut) else None
+            )
+
+        def rule(term: Term, *operands: Array) -> Array:
+            return term.reduce(operands[0], generic_maximum) if isinstance(term, Maximum) else term.compute(*operands)
+
+        with np.errstate(all="ignore"):
+            return operand.of(evaluate(operand.term, known, rule))
+
+    def fingerprints(self, cut: Layer | OfRows) -> Fingerprints:
+        """Of what decides each element: a layer's root, or what a rowwise op does not ignore."""
+        if cut not in self._kept:
+            values = self.of(cut.operands[0])
+            if isinstance(cut, OfRows):
+                values = _what_counts(cut, values)
+            elif (cut.rows < 0).any():
+                values = values * (cut.rows >= 0)
+            self._kept[cut] = Fingerprints(values.reshape(ROUNDS, -1))
+        self._kept.move_to_end(cut)
+        while len(self._kept) > 1 and sum(term.size for term in self._kept) * 100 > _KEPT_BYTES:
+            self._kept.popitem(last=False)
+        return self._kept[cut]
+
+    def clear(self) -> None:
+        self._numbers.clear()
+        self._kept.clear()
+
+    def settled(self, cut: Layer | OfRows, lines: Lines | None = None) -> tuple[Array, Array]:
+        """The elements that need no variable, because they are constant or a line of their root, and their numbers."""
+        prints = self.fingerprints(cut)
+        if isinstance(cut, OfRows):
+            elements = np.flatnonzero(~prints.varies & (cut.op.does != "normalization"))
+            logarithms = np.broadcast_to(np.nan_to_num(prints.origins[elements], nan=-np.inf), (ROUNDS, len(elements)))
+            return elements, np.exp(logarithms) if cut.op.does == "softmax" else logarithms
+        lines, rows = lines or Lines.of(cut), flat_rows(cut)
+        elements = np.flatnonzero(~prints.varies | lines.holds[rows] | (rows < 0))
+        rows, roots = rows[elements], prints.values(elements)
+        with np.errstate(all="ignore"):
+            numbers = np.where(lines.slope[rows] == 0, 0, lines.slope[rows] * roots) + lines.intercept[rows]
+        if len(fixed := np.flatnonzero(~prints.varies[elements] & (rows >= 0))):
+            at = roots[0, fixed, None]
+            numbers[:, fixed] = cut.curve.at(rows[fixed], np.rint(at) if cut.curve.whole else at)[:, 0]
+        return elements, np.where(rows < 0, 0, numbers)
+
+
+def _what_counts(cut: OfRows, x: Array) -> Array:
+    axes = tuple(axis + 1 for axis in cut.op.axes)
+    with np.errstate(all="ignore"):
+        if cut.op.does == "normalization":
+            return np.asarray((x - x.mean(axis=axes, keepdims=True)) / np.sqrt(cut.op.epsilon))
+        x = x - x.max(axis=axes, keepdims=True)
+        return np.asarray(x - np.log(np.exp(x).sum(axis=axes, keepdims=True)))
