@@ -83,7 +83,7 @@ def as_standard_ops(node, threshold, opset):
 def runner(session, count=1):
     (info,) = session.get_inputs()
     x = np.random.default_rng(0).random((count, *info.shape[1:]), np.float32)
-    return functools.partial(session.run, None, {info.name: x})
+    return functools.partial(session.run, None, {info.name: x.astype(np.int64) if "int64" in info.type else x})
 
 
 def in_qonnx(model, feeds):
