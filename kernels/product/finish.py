@@ -8,7 +8,7 @@ import numpy as np
 from mtop.kernels.base import Array, MtopError
 from mtop.kernels.jit.code import F32, I32, Code, Term
 from mtop.kernels.product.layer import WIDEST_SUMS, Layer
-from mtop.kernels.threshold.lines import LINE_WORDS, Lines, emit_counts, fit_lines
+from mtop.kernels.threshold.lines import LINE_WORDS, emit_counts, fit_lines
 
 # In place of the depth of a tree of selects, whose cost doubles with each level. A sure line has no doubt.
 BY_LINE, BY_SURE_LINE = -1, -2
@@ -30,19 +30,21 @@ class Constants:
     """What `emit_finish` reads: `words` with a column for each output, and the `rows` that lines look up.
 
     `origin` is to be taken from the sums. That costs nothing, and keeps float32 precise around the thresholds.
+    Lines are tried for rows that need a tree of more than `tree_depth` levels.
     """
 
-    def __init__(self, layer: Layer) -> None:
+    def __init__(self, layer: Layer, tree_depth: int = _SHALLOW_DEPTH) -> None:
+        self._tree_depth = tree_depth
         self.words: list[Array] = []
         self.rows = np.zeros(1, np.int32)
         self.origin = np.zeros(layer.outputs, np.int64)
-        self.reach = layer.sum_reach()
-        reach, first, last = layer.joined_reach(self.reach), None, None
-        if max((high - low).max() for low, high in (self.reach, reach)) >= WIDEST_SUMS:
+        sums, first, last = layer.sum_reach(), None, None
+        reach = layer.joined_reach(sums)
+        if max((high - low).max() for low, high in (sums, reach)) >= WIDEST_SUMS:
             raise MtopError("the sums do not fit 32 bits")
         if layer.shortcut:
             if layer.shortcut.thresholds is not None:
-                first = self._add_thresholds(layer.shortcut.thresholds, self.reach, centred=True)
+                first = self._add_thresholds(layer.shortcut.thresholds, sums, centred=True)
             self.words += list(layer.shortcut.gains)
         if layer.thresholds is not None:
             last = self._add_thresholds(layer.thresholds, reach, centred=not layer.shortcut)
@@ -51,12 +53,15 @@ class Constants:
         self.finish = Finish(layer.result, first, layer.shortcut is not None, last)
 
     def _add_thresholds(self, table: Array, reach: tuple[Array, Array], centred: bool) -> int:
-        rows, lines, origin = _fitted(table, reach, centred)
+        low, high = reach
+        rows = np.sort(np.clip(table, low[:, None], high[:, None] + 1), axis=1).astype(np.int64)
+        origin, depth = rows[:, rows.shape[1] // 2] * centred, rows.shape[1].bit_length()
+        rows = (rows - origin[:, None]).astype(np.int32)
+        lines = fit_lines(rows, _FRACTION_BITS, (low - origin, high - origin)) if depth > self._tree_depth else None
         self.origin += origin
-        depth = rows.shape[1].bit_length()
         if lines and not lines.doubtful:
             slope, offset = lines.words[:2].view(np.float32) / np.float32(1 << _FRACTION_BITS)
-            if (slope * (reach[1] - reach[0] + 1) + abs(offset)).max() < WIDEST_SUMS:  # no guess overflows
+            if (slope * (high - low + 1) + abs(offset)).max() < WIDEST_SUMS:  # no guess overflows
                 self.words += [slope.view(np.int32), offset.view(np.int32), np.full(len(rows), rows.shape[1])]
                 return BY_SURE_LINE
         if lines and (depth > _DEEPEST or lines.doubtful < _RARE):
@@ -70,20 +75,10 @@ class Constants:
         return int(depth)
 
 
-def _fitted(table: Array, reach: tuple[Array, Array], centred: bool) -> tuple[Array, Lines | None, Array]:
-    """The rows in order, within reach and less their origin; lines, if they fit and can pay; and that origin."""
-    low, high = reach
-    rows = np.sort(np.clip(table, low[:, None], high[:, None] + 1), axis=1).astype(np.int64)
-    origin = rows[:, rows.shape[1] // 2] * centred
-    rows = (rows - origin[:, None]).astype(np.int32)
-    deep = rows.shape[1].bit_length() > _SHALLOW_DEPTH
-    return rows, fit_lines(rows, _FRACTION_BITS, (low - origin, high - origin)) if deep else None, origin
-
-
 def can_finish(layer: Layer) -> bool:
     """Whether a kernel takes this layer's sums and thresholds."""
     try:
-        Constants(layer)
+        Constants(layer, _DEEPEST)
     except MtopError:
         return False
     return True
