@@ -1,9 +1,9 @@
 """The time of the analysis: scaled integers and layers for every tensor, and then each layer's step functions."""
 
-import functools
+import time
 
 from bench import networks
-from bench.timing import processor, race, row, table
+from bench.timing import processor, row, table
 from mtop.analysis.layers import whole_graph
 from mtop.analysis.terms import Layer, upstream
 from mtop.runtime.network import Network
@@ -18,10 +18,19 @@ def with_tables(model):
     return [layer.curve.stairs for layer in layers_of(model)]
 
 
+def seconds(function, model):
+    """Of processor time, since the analysis runs on one thread; the better of two runs."""
+    times = []
+    for _ in range(2):
+        start = time.process_time()
+        function(model)
+        times.append(time.process_time() - start)
+    return min(times)
+
+
 def measure(name, model):
     lowered = Network.of(model).model
-    runs = (functools.partial(function, lowered) for function in (layers_of, with_tables))
-    nodes, (layers, tables) = len(model.graph.node), race(*runs, seconds=0, rounds=2)
+    nodes, layers, tables = len(model.graph.node), seconds(layers_of, lowered), seconds(with_tables, lowered)
     row(name, f"{nodes:,}", f"{layers:.2f}", f"{1e6 * layers / nodes:,.0f}", f"{tables:.2f}")
 
 

@@ -152,8 +152,9 @@ def _curved(facts: Facts, op: Elementwise, dtype: DType) -> Scaled | None:
     low, high = np.where(undefined, -math.inf, low), np.where(undefined, math.inf, high)
     meets_nan = any(x.nan for x in tensors)
     nan = bool(undefined.any()) or (meets_nan and not _hides_nan(op, operands, dtype))
-    # onnxruntime's smooth functions may divide infinity by itself, or multiply it by zero.
-    nan = nan or not (function.as_numpy or all(x.bounded for x in tensors))
+    # onnxruntime's own formula may divide infinity by itself, or multiply it by zero.
+    has_own_formula = not (function.as_numpy and function.sure_of_nan)
+    nan = nan or (has_own_formula and not all(x.bounded for x in tensors))
     if meets_nan and not nan:
         if function.position and not function.quantizes:
             return None  # NaN cast to an integer

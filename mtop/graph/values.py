@@ -10,6 +10,7 @@ from mtop.kernels.base import Array, DType, MtopError
 
 Dims = tuple[int | None, ...]
 NUMBER_TYPES = "?bBhHiIlLqQefd"  # numpy's letters for the types that it shares with ONNX
+NUMBER_DTYPES = {ir.DataType.from_numpy(np.dtype(char)) for char in NUMBER_TYPES}
 ORIGIN = "mtop.origin"  # a key in `node.meta`: the name and op of the user's node that this one stands for
 
 
@@ -58,8 +59,7 @@ def dtype_of(value: ir.Value) -> DType:
 
 def is_numeric(value: ir.Value) -> bool:
     """Whether this is a tensor of a number type that numpy has."""
-    known = isinstance(value.type, ir.TensorType) and value.dtype != ir.DataType.UNDEFINED
-    return known and dtype_of(value).char in NUMBER_TYPES
+    return isinstance(value.type, ir.TensorType) and value.type.dtype in NUMBER_DTYPES
 
 
 def show_shape(shape: Sequence[object] | ir.Shape | None) -> str:

@@ -8,16 +8,15 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from mtop.graph.values import NUMBER_TYPES, name_of
+from mtop.graph.values import NUMBER_DTYPES, name_of
 from mtop.kernels.base import Array
 
 SMALLEST_WEIGHT = 1 << 16  # elements
 _CACHE_LINE = 64
-_NUMPY_TYPES = {ir.DataType.from_numpy(np.dtype(char)) for char in NUMBER_TYPES}
 
 
 def is_weight(tensor: ir.TensorProtocol) -> bool:
-    return tensor.size >= SMALLEST_WEIGHT and tensor.dtype in _NUMPY_TYPES
+    return tensor.size >= SMALLEST_WEIGHT and tensor.dtype in NUMBER_DTYPES
 
 
 def take_weights(graph: onnx.GraphProto) -> dict[str, Array]:

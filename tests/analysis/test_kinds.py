@@ -77,7 +77,7 @@ FUNCTIONS = [
     "a = Less(z, c) y = Where(a, x, z)",
     "y = Clip(x, low, high)",
     "y = Clip(x, high, low)",
-    'y = Clip(x, "", high)',
+    "y = Clip(x, , high)",
     "y = PRelu(x, c)",
     "y = PRelu(x, z)",
     "y = LeakyRelu <alpha = -0.5> (x)",
@@ -115,7 +115,7 @@ MOVES = [
     "y = DepthToSpace <blocksize = 2> (x)",
     'y = DepthToSpace <blocksize = 2, mode = "CRD"> (x)',
     "a = Tile(x, twice) y = SpaceToDepth <blocksize = 2> (a)",
-    'y = Resize(x, "", factors)',
+    "y = Resize(x, , factors)",
     "y = Upsample(x, doubling)",
     "y = Pad(x, pads)",
     "y = Pad(x, crop, high)",
@@ -173,7 +173,8 @@ def model_of(body, shape="2,4,3,5", dtype=F):
     used = {name: data for name, data in CONSTANTS.items() if f" {name}," in body.replace("(", " ").replace(")", ",")}
     used = {name: data.astype(dtype) if data.dtype == F else data for name, data in used.items()}
     name = onnx.TensorProto.DataType.Name(onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))).lower()
-    return graph(f"({name}[{shape}] x, {name}[{shape}] z) => (y) {{ {body} }}", opset, **used)
+    y = "bool[] y" if "OrEqual" in body else "y"  # older releases of onnx infer no type for these
+    return graph(f"({name}[{shape}] x, {name}[{shape}] z) => ({y}) {{ {body} }}", opset, **used)
 
 
 def results(model, x, z):

@@ -1,5 +1,6 @@
 """Ops whose result at each place depends only on their operands at that place."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -48,7 +49,7 @@ class Function:
     homogeneous: bool = False  # whether a positive factor passes through it
     as_numpy: bool = True  # whether onnxruntime gives numpy's bits
     steady: bool = True  # whether onnxruntime's bits are the same at every place in memory
-    sure_of_nan: bool = True  # whether every release of onnxruntime treats NaN as numpy does
+    sure_of_nan: bool = True  # whether every release of onnxruntime makes and passes on NaN as numpy does
     ignores_zero_sign: bool = False  # whether -0 and +0 give the same result
     poles: tuple[int, ...] = ()  # the operands in which the sign of a zero may become that of an infinity
 
@@ -280,7 +281,7 @@ READERS: dict[str, Callable[[ir.Node], Elementwise | None]] = {
     "Where": plain(CHOOSE),
     "Abs": plain(Function("abs", np.abs, turns=_at_zero, homogeneous=True, ignores_zero_sign=True)),
     "LeakyRelu": plain(_LEAKY, alpha=0.01),
-    "PRelu": plain(_LEAKY),
+    "PRelu": plain(dataclasses.replace(_LEAKY, sure_of_nan=False)),
     "ThresholdedRelu": plain(_CUT, alpha=1),
     "Reciprocal": plain(_smooth("reciprocal", np.reciprocal, -0.0, 0.0, poles=(0,))),
     "Sqrt": plain(_smooth("sqrt", np.sqrt)),
