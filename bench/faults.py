@@ -12,9 +12,9 @@ from onnx import numpy_helper
 import mtop
 from bench import networks
 from bench.timing import row, table
+from mtop.analysis.facts import Facts
 from mtop.graph.load import load
 from mtop.ops.multithreshold import ThresholdNode
-from mtop.ops.ranges import Ranges
 from mtop.runtime.lowering import annotate
 
 
@@ -49,7 +49,7 @@ class Planter:
         self.channel = rng.integers(len(self.table))
         self.unit = (
             1
-            if Ranges().is_exact(target.node.inputs[0])
+            if Facts()[target.node.inputs[0]].exact
             else 0.05 * max(np.ptp(self.table[self.channel]), 1) / self.table.shape[1]
         )
 

@@ -13,7 +13,7 @@ from mtop.runtime.network import Network
 from tests.helpers import ROOT, graph, ops
 
 LAYERS = ["cli", "testing", "verification", "transforms", "runtime", "native", "analysis", "ops", "graph", "kernels"]
-NOT_ON_KINDS = ("verification/", "ops/ranges.py", "transforms/chain.py", "runtime/batching.py")
+NOT_ON_KINDS = ("runtime/batching.py",)  # it builds protos by hand
 
 
 def test_public_names():
@@ -47,7 +47,7 @@ def names_by_file():
 
 
 def test_few_files_name_a_standard_op():
-    files = {file: literals for file, literals in names_by_file() if not file.startswith(NOT_ON_KINDS)}
+    files = {file: literals for file, literals in names_by_file() if file not in NOT_ON_KINDS}
     most = {schema.name: 3 for schema in onnx.defs.get_all_schemas() if not schema.domain} | {"transB": 1}
     naming = {name: sorted(file for file, literals in files.items() if name in literals) for name in most}
     assert {name: found for name, found in naming.items() if len(found) > most[name]} == {}

@@ -46,6 +46,9 @@ class Earlier(NamedTuple):
     link: "Link | Start"
     rows: Array | None = None
 
+    def in_rows(self, rows: Array) -> tuple["Link | Start", Array]:
+        return self.link, rows if self.rows is None else self.rows[rows]
+
 
 @dataclass(frozen=True, eq=False)
 class Link:
@@ -80,6 +83,10 @@ def _column(numbers: Array, rows: Array) -> Array:
     return numbers[rows, None] if numbers.ndim else numbers
 
 
+def _in_rows(numbers: Array, rows: Array) -> Array:
+    return compressed(numbers[rows] if numbers.ndim else numbers)
+
+
 def _stored(y: Any, op: Elementwise) -> Array:
     dtype = dtype_of(op.node.outputs[0])
     return np.asarray(np.asarray(y, dtype) if dtype.kind == "f" else y, np.float64)
@@ -90,28 +97,25 @@ def _in_running_order(last: Link | Start, rows: Array) -> tuple[Start, Array, li
     numbers: dict[tuple[Link | Start, bytes], int] = {}
     steps: list[_Step] = []
     todo = [(last, rows)]
+
+    def key(link: Link | Start, own: Array) -> tuple[Link | Start, bytes]:
+        return link, own.tobytes()
+
     while todo:  # no recursion: chains may be long
         link, own = todo[-1]
         if isinstance(link, Start):
-            start, start_rows, numbers[todo.pop()[0], own.tobytes()] = link, own, 0
+            start, start_rows, numbers[key(*todo.pop())] = link, own, 0
             continue
-        mapped = [
-            (item.link, own if item.rows is None else item.rows[own]) if isinstance(item, Earlier) else item
-            for item in link.operands
-        ]
-        if missing := [
-            item for item in mapped if isinstance(item, tuple) and (item[0], item[1].tobytes()) not in numbers
-        ]:
+        earlier = [item.in_rows(own) for item in link.operands if isinstance(item, Earlier)]
+        if missing := [item for item in earlier if key(*item) not in numbers]:
             todo += missing
-        elif (todo.pop()[0], own.tobytes()) not in numbers:
+        elif key(*todo.pop()) not in numbers:
             operands = [
-                numbers[item[0], item[1].tobytes()]
-                if isinstance(item, tuple)
-                else compressed(item[own] if item.ndim else item)
-                for item in mapped
+                numbers[key(*item.in_rows(own))] if isinstance(item, Earlier) else _in_rows(item, own)
+                for item in link.operands
             ]
             steps.append(_Step(link.op, operands))
-            numbers[link, own.tobytes()] = len(steps)
+            numbers[key(link, own)] = len(steps)
     return start, start_rows, steps
 
 
@@ -194,10 +198,8 @@ class Curve:
             results = [_widened((np.minimum(*ends), np.maximum(*ends)), slack, exact[0])]
             is_tie = unknown = np.zeros(low.shape, bool)
             for step in self._steps:
-                operands, is_exact = (
-                    step.given(results, rows),
-                    functools.reduce(np.logical_and, (exact[k] for k in step.sources)),
-                )
+                operands = step.given(results, rows)
+                is_exact = functools.reduce(np.logical_and, (exact[k] for k in step.sources))
                 unit = rounds * max(self._unit(dtype_of(v)) for v in (*step.op.data, step.op.node.outputs[0]))
                 if step.op.function.lattice is None:
                     y, is_exact = _through_arithmetic(step.op, operands, is_exact, unit)
@@ -235,7 +237,8 @@ class Curve:
                 return False
             x = results[step.sources[0]]
             least, most = x.min(axis=1, keepdims=True), x.max(axis=1, keepdims=True)
-            if any(((least <= turn) & (turn <= most) & (least < most)).any() for turn in function.turns(*operands)):
+            turns_inside = ((least <= turn) & (turn <= most) & (least < most) for turn in function.turns(*operands))
+            if any(inside.any() for inside in turns_inside):
                 return False
         return not any(np.isnan(y).any() for y in results)
 

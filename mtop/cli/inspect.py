@@ -20,6 +20,7 @@ from mtop.ops.axis import AmbiguousAxis
 from mtop.ops.multithreshold import ThresholdNode
 from mtop.ops.table import unsupported_ops
 from mtop.runtime.lowering import lower
+from mtop.verification.hardware import type_faults
 
 
 def inspect(model: str, default_axis: int | None) -> None:
@@ -40,6 +41,7 @@ def inspect(model: str, default_axis: int | None) -> None:
                 flags += (f"{describe(node)}: {flag}" for flag in _flags(threshold, stated.get(origin(node)[0])))
         _make_opaque(loaded, problems)
         facts = Facts(labelled_inputs(loaded))
+        flags += map(str, type_faults(loaded, facts))
         layers = [_layer_row(layer) for layer in layer_summaries(loaded, facts) if layer.node not in problems]
         ends = [_end("input", x) for x in loaded.graph.inputs] + [_end("output", y) for y in loaded.graph.outputs]
         _print(["", "name", "type", "shape", "label"], ends)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from mtop.graph.values import constant, dims, is_numeric, reads, standard_op
+from mtop.graph.values import constant, dims, is_identity, is_numeric, reads
 
 _ONLY_A_NAME = "label"  # the attribute by which a native node names itself in errors
 
@@ -32,8 +32,7 @@ class _Digests:
 
     def visit(self, nodes: Iterable[ir.Node]) -> None:
         for node in nodes:
-            only_copies = standard_op(node) == "Identity"
-            digest = self.of_value(node.inputs[0]) if only_copies else self.of_node(node)
+            digest = self.of_value(node.inputs[0]) if is_identity(node) else self.of_node(node)
             for k, value in enumerate(node.outputs):
                 if value.const_value is None:
                     self._known[value] = digest if digest and only_copies else _hashed(digest, k)

@@ -19,8 +19,8 @@ from mtop.ops.kinds import Product, kind_of
 from mtop.ops.kinds.broadcast import along
 from mtop.ops.kinds.elementwise import MULTIPLY
 from mtop.ops.multithreshold import MULTITHRESHOLD, ThresholdNode
+from mtop.transforms.chain import Chain
 from mtop.transforms.context import MOST_THRESHOLDS, Context, Declined, axis_of, replace_threshold, write_threshold
-from mtop.transforms.pull_back import Chain
 
 
 def run(context: Context) -> None:

@@ -80,6 +80,13 @@ def test_inspect_lists_layers_beside_faults(cli):
     ):
         assert re.search(wanted, found), found
     assert "input 'x'" not in found
+    assert "accDataType" not in found
+
+
+def test_inspect_flags_an_accumulator_that_is_too_narrow(cli):
+    text = '(float[N,3] x) => (y) { y = finn.MVAU <accDataType = "INT4"> (x, w, t) }'
+    onnx.save(set_label(graph(text, w=W, t=[[0, 1, 2]]), "x", "UINT2"), "m.onnx")
+    assert re.search(r"! node 'MVAU_0'.*INT4.*-12 to 12", cli("inspect", "m.onnx").stdout)
 
 
 @pytest.mark.skipif(

@@ -125,8 +125,3 @@ READERS: dict[str, Callable[[ir.Node], Pool | None]] = {
     "ReduceSum": _reduction("sum"),
     "ReduceMean": _reduction("mean"),
 }
-
-
-def may_pool_only_padding(node: ir.Node) -> bool:
-    pool = READERS["MaxPool"](node) if node.op_type == "MaxPool" else None
-    return node.op_type == "MaxPool" and (pool is None or pool.may_be_empty)
