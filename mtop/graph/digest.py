@@ -35,7 +35,7 @@ class _Digests:
             digest = self.of_value(node.inputs[0]) if is_identity(node) else self.of_node(node)
             for k, value in enumerate(node.outputs):
                 if value.const_value is None:
-                    self._known[value] = digest if digest and only_copies else _hashed(digest, k)
+                    self._known[value] = digest if digest and is_identity(node) else _hashed(digest, k)
 
     def of_node(self, node: ir.Node) -> bytes:
         stated = [(name, self._of_attribute(a)) for name, a in sorted(node.attributes.items()) if name != _ONLY_A_NAME]
