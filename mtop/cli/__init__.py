@@ -140,6 +140,24 @@ def _transform(**options: Any) -> None:
     sys.exit(transform(**options))
 
 
+@main.command("streamline")
+@_model
+@click.option("-o", "--output", required=True, metavar="OUT", help="The model to write. It may be MODEL.")
+@click.option("--lower", is_flag=True, help="Write the channels-last form that FINN converts to hardware layers.")
+@click.option("--input-type", metavar="DATATYPE", help="The integers that the input holds, such as UINT8.")
+@_inputs
+@_default_axis
+@guard(models=["model"], arrays=["inputs"], new_models=["output"])
+def _streamline(**options: Any) -> None:
+    """Rewrite a network with integer weights and thresholds, prove the result, and write it.
+
+    A layer that has no integer form stays in float, and is named with the reason.
+    """
+    from mtop.cli.streamline import streamline
+
+    sys.exit(streamline(**options))
+
+
 @main.command("inspect")
 @_model
 @_default_axis

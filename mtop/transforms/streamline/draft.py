@@ -26,7 +26,9 @@ class Draft:
     lengths: Lengths
     wishes: dict[Term, Wish]
     for_hardware: bool
-    unshared_sums: set[ir.Value] = field(default_factory=set)  # results of products that only one term reads
+    unshared_sums: set[ir.Value] = field(
+        default_factory=set
+    )  # results of products, or their joins, that one term reads
     names: dict[ir.Node | None, str] = field(default_factory=dict)  # of the old nodes that new ones stand for
 
     def named(self, y: ir.Value, term: Term) -> ir.Value:

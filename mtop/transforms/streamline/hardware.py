@@ -82,7 +82,7 @@ class Hardware:
         self._flattened: dict[ir.Value, Array] = {}  # the old index of each element, where the readers make up for it
 
     def run(self) -> None:
-        nodes = [node for node in self._graph if node in self._written or self._is_transpose(node)]
+        nodes = [node for node in self._graph if node in self._written or self._suits_any_layout(node)]
         for node in reversed(nodes):
             kind = self._kinds[node]
             has_windows = isinstance(kind, Pool) or (isinstance(kind, Product) and kind.windows is not None)
@@ -103,6 +103,14 @@ class Hardware:
         for x in self._graph.inputs:
             if rank(x) == 4 and LAYOUT not in x.meta.get(ANNOTATIONS, {}):
                 labels.annotate(x, LAYOUT, list("NCHW"))
+
+    def _suits_any_layout(self, node: ir.Node) -> bool:
+        """Whether a node that stays in float gives the same bits channels last."""
+        kind = self._kinds[node]
+        if not isinstance(kind, Elementwise):
+            return self._is_transpose(node)
+        is_plain = not node.domain and None not in node.inputs and static_shape(node.outputs[0]) is not None
+        return is_plain and kind.broadcasts and kind.function.as_numpy
 
     def _is_transpose(self, node: ir.Node) -> bool:
         kind = self._kinds[node]
@@ -171,7 +179,9 @@ class Hardware:
             for x in inputs
         ]
         stated = {"axis": axes.index(kind.axis % (rank(y) or 1))} if isinstance(kind, Join) else {}
-        return [Placed(self._editor.copy(node, operands, **stated), axes)]
+        y = self._editor.copy(node, operands, **stated)
+        self._names[y.producer()] = node.name
+        return [Placed(y, axes)]
 
     def _move(self, move: Move) -> list[Placed] | None:
         node, (tensor, axes) = move.node, self._layouts[move.x]

@@ -12,13 +12,13 @@ from mtop.graph.datatypes import bit_width, integer_range, set_label
 from mtop.graph.edit import Editor
 from mtop.graph.values import attribute, inverse, operand, rank, static_shape
 from mtop.kernels.base import Array
-from mtop.ops.kinds import Move, Pool, Product
+from mtop.ops.kinds import Join, Move, Pool, Product
 from mtop.ops.kinds.broadcast import combinations, compressed, varying_axes, with_rank
 from mtop.transforms.context import Declined, write_threshold
 from mtop.transforms.streamline import labels
 from mtop.transforms.streamline.coded import Coded, add_line
 from mtop.transforms.streamline.draft import COUNTS_MATCHES, Draft
-from mtop.transforms.streamline.moves import carried_back
+from mtop.transforms.streamline.moves import carried_back, shared_out
 from mtop.transforms.streamline.tables import Jumps, straight_line
 from mtop.transforms.streamline.wishes import Wish, shift_of
 
@@ -63,9 +63,7 @@ def write_layer(draft: Draft, layer: Layer, root: Coded, stairs: Stairs) -> Code
     mirror = np.where(signs < 0, low + high, 0)
     coding = _coding(draft, layer, site.x, low, high)
     jumps = jumps.scaled(signs, mirror).scaled(coding.factor, coding.factor * coding.shift)
-    y = _thresholds(draft, layer, site, jumps, coding.step)
-    for moved in site.moves:
-        y = draft.mover.repeat(moved, y)
+    y = _at_site(draft, layer, site, jumps, coding.step)
     gain, offset = signs / coding.factor, mirror - signs * coding.shift
     return Coded(y, compressed(gain[rows, 0]), compressed(offset[rows, 0]))
 
@@ -84,6 +82,20 @@ def _site(draft: Draft, x: ir.Value, rows: Array, through_pools: bool) -> _Site:
         site = _Site(operand(kind.node, 0), earlier.astype(np.intp), [site.x, *site.moves])
         if _axis_count(site) <= 1 and (site.x in draft.unshared_sums or _axis_count(best) > 1):
             best = site
+
+
+def _at_site(draft: Draft, layer: Layer, site: _Site, jumps: Jumps, step: float) -> ir.Value:
+    """The levels in the root's shape. In a join of products, each part gets its own thresholds."""
+    join = draft.facts.kind(site.x.producer())
+    if isinstance(join, Join) and site.x in draft.unshared_sums:
+        shares = zip(join.parts, shared_out(site.rows, join), strict=True)
+        sites = (_site(draft, part, rows, layer.curve.is_monotonic) for part, rows in shares)
+        y = draft.editor.copy(join.node, [_at_site(draft, layer, part, jumps, step) for part in sites])
+    else:
+        y = _thresholds(draft, layer, site, jumps, step)
+    for moved in site.moves:
+        y = draft.mover.repeat(moved, y)
+    return y
 
 
 def _axis_count(site: _Site) -> int:

@@ -9,8 +9,8 @@ from mtop.graph.datatypes import label, set_label
 from mtop.graph.edit import Editor
 from mtop.graph.values import dtype_of, operand, optional_operand, rank, static_shape
 from mtop.kernels.base import Array
-from mtop.ops.kinds import Move, Pool, kind_of, only_reshapes
-from mtop.ops.kinds.broadcast import compressed_around_gaps, varying_axes
+from mtop.ops.kinds import Join, Move, Pool, kind_of, only_reshapes
+from mtop.ops.kinds.broadcast import compressed, compressed_around_gaps, varying_axes, with_rank
 
 
 class Mover:
@@ -49,6 +49,15 @@ class Mover:
             if not pads:
                 set_label(new, label(x))
         return copy
+
+
+def shared_out(numbers: Array, join: Join) -> list[Array]:
+    """Numbers for the elements of a join, as numbers for each of its parts."""
+    spelled = with_rank(numbers, rank(join.node.outputs[0]) or 0)
+    if spelled.shape[join.axis] == 1:
+        return [numbers] * len(join.parts)
+    ends = np.cumsum([(static_shape(part) or ())[join.axis] for part in join.parts])
+    return [compressed(part) for part in np.split(spelled, ends[:-1], join.axis)]
 
 
 def carried_back(numbers: Array, y: ir.Value) -> Array | None:

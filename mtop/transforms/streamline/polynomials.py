@@ -177,7 +177,10 @@ def _moved(draft: Draft, term: Moved, *parts: Coded) -> Coded:
         gain, offset = np.ones(()), np.zeros(())
     tensors = [x.tensor for x in parts]
     if isinstance(kind, Join):
-        return Coded(draft.editor.copy(kind.node, tensors), gain, offset)
+        y = draft.editor.copy(kind.node, tensors)
+        if draft.wishes[term].readers == 1 and not draft.unshared_sums.isdisjoint(tensors):
+            draft.unshared_sums.add(y)
+        return Coded(y, gain, offset)
     return Coded(draft.mover.repeat(term.value, tensors[0]), np.nan_to_num(gain, nan=1), np.nan_to_num(offset))
 
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from mtop.analysis.terms import Layer, Maximum, Moved, Multiplied, Operand, Term, Total, Weighed
 from mtop.kernels.base import Array
-from mtop.ops.kinds import Move, kind_of
+from mtop.ops.kinds import Join, Move, kind_of
 from mtop.ops.kinds.broadcast import compressed
-from mtop.transforms.streamline.moves import carried_back
+from mtop.transforms.streamline.moves import carried_back, shared_out
 
 
 @dataclass
@@ -58,8 +58,12 @@ def wishes_of(terms: Sequence[Term], ends: Sequence[Term]) -> dict[Term, Wish]:
     for end in ends:
         wishes[end].readers += 1
     for term in reversed(terms):
+        own, kind = wishes[term], kind_of(term.value.producer()) if isinstance(term, Moved) else None
         for operand in term.operands:
-            _add_wishes(term, wishes[term], operand, wishes[operand.term])
+            _add_wishes(term, own, operand, wishes[operand.term])
+        if isinstance(kind, Join) and own.signs is not None:
+            for operand, signs in zip(term.operands, shared_out(own.signs, kind), strict=True):
+                wishes[operand.term].signs, wishes[operand.term].is_pooled = signs, own.is_pooled
     return wishes
 
 

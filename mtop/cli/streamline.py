@@ -1,0 +1,45 @@
+"""`mtop streamline`."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import click
+import onnx_ir as ir
+
+from mtop.cli.progress import progress_bars
+from mtop.graph.load import ModelLike, has_external_data
+from mtop.graph.save import save
+from mtop.kernels.base import printable
+from mtop.transforms.streamline.api import Streamlined, streamlined, with_input_type
+from mtop.verification.api import verify
+
+_NO_BETTER = (
+    "the integer graph is proved, but the original's own float rounding decides many of its levels, "
+    "so no integer graph can do better"
+)
+
+
+def streamline(
+    model: str, output: str, lower: bool, input_type: str | None, inputs: Sequence[str], default_axis: int | None
+) -> int:
+    result = streamlined(model, lower=lower, input_type=input_type, default_axis=default_axis)
+    _describe(result)
+    original: ModelLike = model if input_type is None else ir.to_proto(with_input_type(model, input_type))
+    with progress_bars() as advance:
+        report = verify(original, result.model, inputs or None, default_axis=default_axis, progress=advance)
+    click.echo(str(report))
+    flips_often = report.proved and report.first is not None and report.first.kind == "frequent"
+    if not (report.ok or flips_often):
+        click.echo("the proof failed, so nothing was written")
+        return 2 if report.verdict == "inconclusive" else 1
+    save(result.model, output, external_data=has_external_data(model))
+    remark = _NO_BETTER if flips_often else "proved" if report.proved else "tested, but not proved"
+    click.echo(printable(f"wrote {output}: {remark}"))
+    return 1 if flips_often else 0
+
+
+def _describe(result: Streamlined) -> None:
+    counts = Counter(node.op_type for node in result.model.graph.node)
+    click.echo(printable("nodes      " + ", ".join(f"{count} {op}" for op, count in counts.most_common())))
+    for node, reason in result.left_in_float:
+        click.echo(printable(f"in float   {node}: {reason}"))
