@@ -86,6 +86,12 @@ class Term:
         """A vector of truth values as one integer."""
         return self.apply("bitcast", ir.IntType(self.count))
 
+    def lane(self, number: "Term") -> "Term":
+        return self.apply("extract_element", number.value)
+
+    def any(self) -> "Term":
+        return self.bits().differs(0)
+
     def shuffle(self, picks: Sequence[int], other: "Term | None" = None) -> "Term":
         return self.apply("shuffle_vector", (other or self).value, vector(I32, len(picks))(list(picks)))
 
@@ -163,14 +169,14 @@ class Code:
         return self.term(call_llvm(self.builder, f"llvm.{name}", result, *(term.value for term in arguments)))
 
     @contextlib.contextmanager
-    def when(self, condition: Term) -> Iterator[None]:
-        with self.builder.if_then(condition.value):
+    def when(self, condition: Term, likely: bool | None = None) -> Iterator[None]:
+        with self.builder.if_then(condition.value, likely):
             yield
 
     def rarely(self, condition: Term, usual: Sequence[Term], instead: Callable[[], Sequence[Term]]) -> list[Term]:
         """`instead()` if the condition holds, else `usual`."""
         before = self.builder.block
-        with self.builder.if_then(condition.value, likely=False):
+        with self.when(condition, likely=False):
             changed, inside = instead(), self.builder.block
         return self._merge((usual, before), (changed, inside))
 
@@ -206,6 +212,14 @@ class Code:
     def range(self, start: Term | int, stop: Term | int, step: Term | int = 1) -> Iterator[Term]:
         with self.when(self.term(start) < stop):
             yield from self.carry([], start, stop, step)
+
+    def true_lanes(self, state: list[Term], mask: Term) -> Iterator[Term]:
+        """A loop over the numbers of a mask's true lanes, of which there must be one. `state` is as for `carry`."""
+        both = [mask.bits().convert("zext", I64), *state]
+        with self.repeat(both, lambda: both[0].differs(0)):
+            left, *state[:] = both
+            yield self.llvm("cttz.i64", I64, left, self.term(I1(0)))
+            both[:] = left & (left - 1), *state
 
     def load_some(self, address: Term, size: int, count: Term) -> Term:
         """`size` bytes, of which only the first `count`, at least one, need exist."""

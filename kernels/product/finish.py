@@ -1,14 +1,15 @@
 """What becomes of sums while they are still in registers: the shortcut, and thresholds or scaling."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
 
 from mtop.kernels.base import Array, MtopError
-from mtop.kernels.jit.code import F32, I32, Code, Term
+from mtop.kernels.jit.code import F32, I16, I32, Code, Term
 from mtop.kernels.product.layer import WIDEST_SUMS, Layer
-from mtop.kernels.threshold.lines import LINE_WORDS, emit_counts, fit_lines
+from mtop.kernels.threshold.lines import LINE_WORDS, Guess, fit_lines
 
 # In place of the depth of a tree of selects, whose cost doubles with each level. A sure line has no doubt.
 BY_LINE, BY_SURE_LINE = -1, -2
@@ -100,7 +101,7 @@ def emit_finish(
             guesses = [(value.convert("sitofp", F32) * slope + offset).convert("fptosi", I32) for value in values]
             return [guess.at_least(0).at_most(steps) for guess in guesses] if clamp else guesses
         if depth == BY_LINE:
-            return emit_counts(code, values, [next(words) for _ in range(LINE_WORDS)], rows, _FRACTION_BITS)
+            return _count_by_line(code, values, [next(words) for _ in range(LINE_WORDS)], rows)
         thresholds = [next(words) for _ in range((1 << depth) - 1)]
         return [_select(value, thresholds) for value in values]
 
@@ -112,6 +113,25 @@ def emit_finish(
         start, scale, bias = next(words), next(words).view(F32), next(words).view(F32)
         return [(total + start).convert("sitofp", F32) * scale + bias for total in sums]
     return counts(finish.last, sums, clamp=False)
+
+
+def _count_by_line(code: Code, values: Sequence[Term], line: Sequence[Term], rows: Term) -> list[Term]:
+    guesses = [Guess(value, line, _FRACTION_BITS) for value in values]
+
+    def settled(value: Term, guess: Guess) -> list[Term]:
+        numbers, thresholds = code.term(value.type(list(range(value.count)))), [value]
+        for lane in code.true_lanes(thresholds, guess.doubtful()):
+            threshold = code.load(guess.threshold(rows, lane), I32).splat(value.count)
+            thresholds[0] = numbers.equals(lane.convert("trunc", I32).splat(value.count)).pick(threshold, thresholds[0])
+        return [(value < thresholds[0]).pick(guess.count - 1, guess.count)]
+
+    def all_settled() -> list[Term]:
+        pairs = zip(values, guesses, strict=True)
+        return [code.rarely(g.doubtful().any(), [g.count], partial(settled, value, g))[0] for value, g in pairs]
+
+    # One test for all, on the least of their fractions.
+    least = reduce(lambda a, b: a.intrinsic("umin", b), (guess.fixed.view(I16) for guess in guesses)).view(I32)
+    return code.rarely(guesses[0].doubtful(least).any(), [guess.count for guess in guesses], all_settled)
 
 
 def _select(value: Term, thresholds: Sequence[Term]) -> Term:

@@ -7,13 +7,12 @@ look at a threshold.
 """
 
 from collections.abc import Sequence
-from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
 
 from mtop.kernels.base import Array
-from mtop.kernels.jit.code import F32, I1, I16, I32, Code, Term
+from mtop.kernels.jit.code import F32, I32, Term
 from mtop.kernels.jit.pointers import I64
 
 LINE_WORDS = 5  # for each channel: the slope, the offset, the greatest guess, the doubt, and where its row starts
@@ -46,7 +45,7 @@ def fit_lines(rows: Array, fraction_bits: int, reach: tuple[Array, Array] | None
         greatest = np.float32((steps + 0.5) * one)
 
         def excess(x: Array) -> Array:
-            """The guess, as `emit_counts` computes it, less the count that each threshold stands for."""
+            """The guess, as `Guess` computes it, less the count that each threshold stands for."""
             guess = np.clip(x.astype(np.float32) * slope + offset, np.float32(one / 2), greatest)
             return np.asarray(guess.astype(np.int32) - (counts * one).astype(np.int32))
 
@@ -95,37 +94,22 @@ def _straightest(rows: Array, below: Array, reached: Array, missed: Array) -> tu
     return best[0], best[3]
 
 
-def emit_counts(code: Code, inputs: Sequence[Term], line: Sequence[Term], rows: Term, fraction_bits: int) -> list[Term]:
-    """The counts of vectors that share the vectors of `Lines.words` in `line`. `rows` is an address."""
-    slope, offset, greatest = (word.view(F32) for word in line[:3])
-    doubt, start = (word.view(I32) for word in line[3:])
-    one = 1 << fraction_bits
-    reals = [x if x.element == F32 else x.convert("sitofp", F32) for x in inputs]
-    guesses = [(x * slope + offset).at_least(one / 2).at_most(greatest).convert("fptosi", I32) for x in reals]
+class Guess:
+    """Emits the guess for a vector x. `line` has its lanes' vectors of `Lines.words`."""
 
-    def is_doubtful(guess: Term) -> Term:
-        return ((guess & (one - 1)) <= doubt).bits()
+    def __init__(self, x: Term, line: Sequence[Term], fraction_bits: int) -> None:
+        slope, offset, greatest = (word.view(F32) for word in line[:3])
+        self._doubt, self._start = (word.view(I32) for word in line[3:])
+        self._bits, real = fraction_bits, x if x.element == F32 else x.convert("sitofp", F32)
+        self.fixed = (
+            (real * slope + offset).at_least(2.0 ** (fraction_bits - 1)).at_most(greatest).convert("fptosi", I32)
+        )
+        self.count = self.fixed >> fraction_bits
 
-    def settled(x: Term, guess: Term) -> list[Term]:
-        index, numbers = start + (guess >> fraction_bits), code.term(guess.type(list(range(guess.count))))
-        state = [is_doubtful(guess).convert("zext", I64), x]
-        with code.repeat(state, lambda: state[0].differs(0)):
-            lanes, thresholds = state
-            lane = code.llvm("cttz.i64", I64, lanes, code.term(I1(0))).convert("trunc", I32)
-            entry = code.load(rows + index.apply("extract_element", lane.value).convert("zext", I64) * 4, x.element)
-            chosen = numbers.equals(lane.splat(x.count))
-            state[:] = lanes & (lanes - 1), chosen.pick(entry.splat(x.count), thresholds)
-        return [(x < state[1]).pick(guess - one, guess)]
+    def doubtful(self, fixed: Term | None = None) -> Term:
+        """The lanes whose count may be one too high; or those of another number in fixed point."""
+        return ((fixed or self.fixed) & ((1 << self._bits) - 1)) <= self._doubt
 
-    def all_settled() -> list[Term]:
-        pairs = zip(inputs, guesses, strict=True)
-        return [
-            code.rarely(is_doubtful(guess).differs(0), [guess], partial(settled, x, guess))[0] for x, guess in pairs
-        ]
-
-    if len(inputs) > 1 and fraction_bits == 16:  # one test for all, on the least of their lower halves
-        least = reduce(lambda a, b: a.intrinsic("umin", b), (guess.view(I16) for guess in guesses)).view(I32)
-        checked = code.rarely(is_doubtful(least).differs(0), guesses, all_settled)
-    else:
-        checked = all_settled()
-    return [guess.apply("lshr", guess.like(fraction_bits).value) for guess in checked]
+    def threshold(self, rows: Term, lane: Term) -> Term:
+        """The address of the least input that has a lane's count. `rows` is that of `Lines.rows`."""
+        return rows + (self._start + self.count).lane(lane).convert("zext", I64) * 4

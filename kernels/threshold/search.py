@@ -15,9 +15,10 @@ from numba.core import cgutils
 from mtop.kernels.base import DType
 from mtop.kernels.jit.code import Code
 from mtop.kernels.jit.pointers import I64, intrinsic
-from mtop.kernels.jit.vectors import Lanes
+from mtop.kernels.jit.vectors import Lanes, element_type
 from mtop.kernels.threshold import convert
-from mtop.kernels.threshold.lines import LINE_WORDS, emit_counts
+from mtop.kernels.threshold.doubts import add_doubt, settle_doubts
+from mtop.kernels.threshold.lines import LINE_WORDS, Guess
 
 FRACTION_BITS = 15  # of a line's guess, which leaves room for 65,535 thresholds
 
@@ -25,8 +26,8 @@ FRACTION_BITS = 15  # of a line's guess, which leaves room for 65,535 thresholds
 _MOST_PERMUTES = 16
 _MOST_BROADCASTS = 8
 
-# What stays the same through a call: x, y and the table by address, the table's pitch, scale and bias.
-_JOB = types.Tuple([types.int64] * 4 + [types.float64] * 2)
+# What stays the same through a call: x, y, the table and the doubts by address, the table's pitch, scale and bias.
+_JOB = types.Tuple([types.int64] * 5 + [types.float64] * 2)
 
 
 class Variant(NamedTuple):
@@ -44,7 +45,7 @@ class _Emitter:
         self.variant = variant
         self.builder = builder
         self.lanes = Lanes(builder, convert.compare_dtype(variant.source))
-        self.x, self.y, self.table, self.pitch, self.scale, self.bias = cgutils.unpack_tuple(builder, job)
+        self.x, self.y, self.table, self.queue, self.pitch, self.scale, self.bias = cgutils.unpack_tuple(builder, job)
 
     def read(self, start: Any, mask: Any) -> Any:
         source = self.variant.source
@@ -59,8 +60,6 @@ class _Emitter:
         """Count for several vectors in step, so that each one's latency hides behind the others."""
         lanes, build, depth = self.lanes, self.builder, self.variant.depth
         trees = [lanes.at(self.table, lanes.dtype, row) for row in cgutils.unpack_tuple(build, rows)]
-        if self.variant.even:
-            return [self._count_by_line(vector, tree) for vector, tree in zip(vectors, trees, strict=True)]
         one = lanes.constant(1, lanes.index_dtype)
         nodes = [one] * len(vectors)
         turns: list[list[Any]] = [[] for _ in vectors]
@@ -76,10 +75,24 @@ class _Emitter:
         caps = [self._node(tree, 0) for tree in trees]
         return [build.select(lanes.at_least(n, cap), cap, n) for n, cap in zip(counts, caps, strict=True)]
 
-    def _count_by_line(self, vector: Any, tree: Any) -> Any:
-        code = Code(self.builder)
-        line = [code.term(self._node(tree, number)) for number in range(LINE_WORDS)]
-        return emit_counts(code, [code.term(vector)], line, code.term(self.table), FRACTION_BITS)[0].value
+    def write_by_line(self, start: Any, vector: Any, row: Any, mask: Any) -> None:
+        """Write the guess, and queue the lanes that it may have wrong."""
+        code, tree, result = Code(self.builder), self.lanes.at(self.table, self.lanes.dtype, row), self.variant.result
+        x, queue = code.term(vector), code.term(self.queue)
+        guess = Guess(x, [code.term(self._node(tree, number)) for number in range(LINE_WORDS)], FRACTION_BITS)
+        self.write(start, guess.count.value, mask)
+        doubtful = guess.doubtful() if mask is None else guess.doubtful() & code.term(mask)
+        with code.when(doubtful.any(), likely=False):
+            lesser = code.term(convert.level(self.lanes, (guess.count - 1).value, self.scale, self.bias, result))
+            for lane in code.true_lanes([], doubtful):
+                target = (lane + code.term(start)) * result.itemsize + code.term(self.y)
+                threshold = guess.threshold(code.term(self.table), lane)
+                add_doubt(code, queue, target, threshold, x.lane(lane), lesser.lane(lane))
+            self.settle(only_if_full=True)
+
+    def settle(self, only_if_full: bool) -> None:
+        code, kinds = Code(self.builder), (element_type(self.lanes.dtype), element_type(self.variant.result))
+        settle_doubts(code, code.term(self.queue), *kinds, only_if_full)
 
     def _node(self, tree: Any, number: int) -> Any:
         if self.variant.walk == "columns":
@@ -144,11 +157,20 @@ def vector_step(variant: Variant) -> Any:
     def body(emitter: _Emitter, starts: Any, rows: Any, count: Any) -> None:
         mask = None if count is None else emitter.lanes.first(count)
         starts = cgutils.unpack_tuple(emitter.builder, starts)
-        counts = emitter.search([emitter.read(start, mask) for start in starts], rows)
-        for start, found in zip(starts, counts, strict=True):
-            emitter.write(start, found, mask)
+        vectors = [emitter.read(start, mask) for start in starts]
+        if variant.even:
+            for start, vector, row in zip(starts, vectors, cgutils.unpack_tuple(emitter.builder, rows), strict=True):
+                emitter.write_by_line(start, vector, row, mask)
+        else:
+            for start, found in zip(starts, emitter.search(vectors, rows), strict=True):
+                emitter.write(start, found, mask)
 
     return _step(variant, body)
+
+
+def last_step(variant: Variant) -> Any:
+    """`()`: put right what the vector steps have left in doubt."""
+    return _step(variant, lambda emitter: emitter.settle(only_if_full=False) if variant.even else None)
 
 
 def tile_steps(variant: Variant) -> tuple[Any, Any, Any]:

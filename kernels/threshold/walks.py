@@ -11,18 +11,21 @@ from mtop.kernels.jit.launch import KernelBody
 from mtop.kernels.jit.pointers import helper, pointer, prefetch, stack
 from mtop.kernels.jit.vectors import VECTOR_BYTES, lane_count
 from mtop.kernels.threshold.convert import compare_dtype
-from mtop.kernels.threshold.search import Variant, tile_steps, vector_step
+from mtop.kernels.threshold.doubts import QUEUE_BYTES
+from mtop.kernels.threshold.search import Variant, last_step, tile_steps, vector_step
 from mtop.kernels.threshold.tables import BIAS, CHANNELS, PITCH, SCALE, WIDTH
 
 _LINE_BYTES = 64
 _LEAD = 1024  # elements
 _TILES_DOWN = 4  # tiles that use the same trees before the walk moves sideways
+_queue_space = stack(QUEUE_BYTES)
 
 
 @helper
-def _job(params: int, table: int, x: int, y: int) -> Any:
+def _job(params: int, table: int, x: int, y: int, queue: int) -> Any:
     reals = pointer(params, np.float64)
-    return x, y, table, pointer(params, np.int64)[PITCH], reals[SCALE], reals[BIAS]
+    pointer(queue, np.int64)[0] = 0
+    return x, y, table, queue, pointer(params, np.int64)[PITCH], reals[SCALE], reals[BIAS]
 
 
 def _fetcher(variant: Variant) -> Any:
@@ -44,12 +47,12 @@ def _fetcher(variant: Variant) -> Any:
 
 def planes(variant: Variant) -> KernelBody:
     """All lanes in one channel. Four vectors are in flight: from one long plane, or from four short ones."""
-    step = vector_step(variant)
+    step, finish = vector_step(variant), last_step(variant)
     lanes, nodes = lane_count(compare_dtype(variant.source)), 1 << variant.depth
     short, fetch = variant.walk == "short planes", _fetcher(variant)
 
     def kernel(params: int, table: int, x: int, y: int, inner: int, begin: int, end: int) -> int:
-        job = _job(params, table, x, y)
+        job = _job(params, table, x, y, _queue_space())
         last_row = (pointer(params, np.int64)[CHANNELS] - 1) * nodes
         if last_row == 0:
             inner = end
@@ -80,6 +83,7 @@ def planes(variant: Variant) -> KernelBody:
                     at += lanes
             at, stop = stop, stop + inner
             row = 0 if row == last_row else row + nodes
+        finish(job, ())
         return 0
 
     return kernel
@@ -87,12 +91,12 @@ def planes(variant: Variant) -> KernelBody:
 
 def columns(variant: Variant) -> KernelBody:
     """Each lane in its own channel, for shallow trees. The table has one column per element of a period."""
-    step, fetch = vector_step(variant), _fetcher(variant)
+    step, finish, fetch = vector_step(variant), last_step(variant), _fetcher(variant)
     lanes = lane_count(compare_dtype(variant.source))
     shares_loads = variant.depth > 2  # four vectors, whole periods apart, use each load from the table
 
     def kernel(params: int, table: int, x: int, y: int, inner: int, begin: int, end: int) -> int:
-        job = _job(params, table, x, y)
+        job = _job(params, table, x, y, _queue_space())
         width = pointer(params, np.int64)[WIDTH]
         apart, top = -(-16 * lanes // width) * width, begin
         while top < end:
@@ -112,6 +116,7 @@ def columns(variant: Variant) -> KernelBody:
                 for start in range(at, top + 4 * apart if banded else stop, apart):
                     step(job, ((start,), (column,), stop - at))
             top = top + 4 * apart if banded else end
+        finish(job, ())
         return 0
 
     return kernel
@@ -125,7 +130,7 @@ def tiles(variant: Variant) -> KernelBody:
     tile_space, rows_space = stack(max(lanes, 4) * VECTOR_BYTES), stack(max(lanes, 4) * 8)
 
     def kernel(params: int, table: int, x: int, y: int, inner: int, begin: int, end: int) -> int:
-        job = _job(params, table, x, y)
+        job = _job(params, table, x, y, _queue_space())
         width, channels = pointer(params, np.int64)[WIDTH], pointer(params, np.int64)[CHANNELS]
         tile, rows = tile_space(), pointer(rows_space(), np.int64)
         band = _TILES_DOWN * lanes * width

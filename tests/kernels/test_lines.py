@@ -88,6 +88,16 @@ def test_rows_that_are_barely_even_enough():
     assert_same_bits(multithreshold(x, prepared), counts(x, table))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int16"])
+def test_in_place_and_in_other_types(dtype):
+    rng = np.random.default_rng(4)
+    table = np.float32(np.arange(-999, 999) * 9.7 + rng.uniform(-1, 1, (3, 1998)))
+    x, prepared = rng.uniform(-9900, 9900, (9, 3, 131)).astype(dtype), Thresholds(table)
+    wanted = counts(x, table).astype(dtype if dtype != "int16" else F)
+    assert prepared.lines(x.dtype).doubtful > 0.1
+    assert_same_bits(multithreshold(x, prepared, out=x if dtype != "int16" else None), wanted)
+
+
 def test_a_node_and_a_large_raw_call():
     rng = np.random.default_rng(3)
     table = quantizer_rows(rng, 6, 255)
