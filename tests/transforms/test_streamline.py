@@ -322,6 +322,18 @@ def test_a_float_input_breaks_ties_as_its_quantizer_does():
     assert_same(outputs_of(mtop.streamline(export), xs)[0], np.clip(np.rint(xs * gain / scale), -8, 7) * scale)
 
 
+def test_negative_gains_on_a_float_input_need_no_float_node():
+    net = Export(1, 6, exact=True)
+    checked(net.model(net.head(net.quant(net.norm("x", 6, rank=2)), 6)), lower=False)
+
+
+def test_reshapes_that_cancel_only_at_equal_lengths_stay():
+    net = Export(1, "H", "W", exact=True)
+    swapped = net.op("Gather", net.op("Shape", "x"), np.int64([0, 2, 1]))
+    export = net.model(net.op("Reshape", net.op("Flatten", net.quant("x")), swapped))
+    assert_same_outputs(export, mtop.streamline(export), *feeds((1, 2, 5)))
+
+
 @pytest.mark.parametrize("dtype", [np.float16, np.float64])
 def test_other_float_types_stay_those_of_the_interface(dtype):
     net = Export(1, 4, exact=True, dtype=dtype)

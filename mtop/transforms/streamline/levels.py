@@ -49,11 +49,13 @@ def write_layer(draft: Draft, layer: Layer, root: Coded, stairs: Stairs) -> Code
         if not draft.lengths.vary(layer.value, gain, offset):
             return root.through(Operand(layer.root, gain, offset))
     (curve_rows, gains, offsets), rows = combinations(layer.rows, root.gain, root.offset)
-    site = _site(draft, root.tensor, compressed(rows), through_pools=layer.curve.is_monotonic)
+    jumps = Jumps.of(stairs).take(curve_rows).of_coded(gains[:, None], offsets[:, None], whole)
+    site = _site(draft, root.tensor, compressed(rows), jumps.is_monotonic)
     if not site.moves and draft.lengths.vary(layer.value, site.rows):
         raise Declined("its thresholds would depend on the length of a free axis")
-    jumps = Jumps.of(stairs).take(curve_rows).of_coded(gains[:, None], offsets[:, None], whole)
-    if site.x not in draft.unshared_sums and not site.moves and (jumps.signs < 0).any():
+    is_behind_product = site.x in draft.unshared_sums or bool(site.moves)
+    spares_float_mul = not whole and draft.wishes[layer].shift is None and draft.wishes[layer].meets_weights
+    if (jumps.signs < 0).any() and not (is_behind_product or spares_float_mul):
         signs = jumps.signs
         site = site._replace(x=add_line(draft.editor, site.x, signs[site.rows, 0]))
         jumps = jumps.of_coded(signs, np.zeros(()), whole)
@@ -89,7 +91,7 @@ def _at_site(draft: Draft, layer: Layer, site: _Site, jumps: Jumps, step: float)
     join = draft.facts.kind(site.x.producer())
     if isinstance(join, Join) and site.x in draft.unshared_sums:
         shares = zip(join.parts, shared_out(site.rows, join), strict=True)
-        sites = (_site(draft, part, rows, layer.curve.is_monotonic) for part, rows in shares)
+        sites = (_site(draft, part, rows, jumps.is_monotonic) for part, rows in shares)
         y = draft.editor.copy(join.node, [_at_site(draft, layer, part, jumps, step) for part in sites])
     else:
         y = _thresholds(draft, layer, site, jumps, step)
@@ -136,7 +138,7 @@ def _thresholds(draft: Draft, layer: Layer, site: _Site, jumps: Jumps, step: flo
     if len(rows) * np.abs(jumps.sizes).sum(axis=1).max() > MOST_JUMPS:
         raise Declined(TOO_MANY)
     jumps = jumps.take(rows)
-    if jumps.rises:
+    if (jumps.sizes >= 0).all():
         y = _threshold(draft, x, axis, jumps, step, layer.curve.whole, feeds_product)
     else:
         y = editor.sub(*(_threshold(draft, x, axis, jumps.part(sign), 1, layer.curve.whole) for sign in (1, -1)))

@@ -16,17 +16,18 @@ from mtop.ops.kinds.broadcast import compressed, compressed_around_gaps, varying
 class Mover:
     """Builds each copy once, so that a node with several results stays one node."""
 
-    def __init__(self, editor: Editor) -> None:
-        self._editor = editor
+    def __init__(self, editor: Editor, lengths_are_fixed: bool) -> None:
+        self._editor, self._lengths_are_fixed = editor, lengths_are_fixed
         self._copies: dict[tuple[ir.Node, ir.Value], ir.Node] = {}
 
     def repeat(self, y: ir.Value, x: ir.Value) -> ir.Value:
         """What the move or pool that gives y makes of x. Any padding is 0."""
         node = y.producer()
         assert node is not None
-        earlier = kind_of(x.producer())
-        if only_reshapes(node) and isinstance(earlier, Move) and earlier.keeps_order and earlier.x.shape == y.shape:
-            return earlier.x
+        earlier = x.producer()
+        reshapes_twice = self._lengths_are_fixed and only_reshapes(earlier) and only_reshapes(node)
+        if earlier is not None and reshapes_twice and operand(earlier, 0).shape == y.shape:
+            return operand(earlier, 0)
         if (node, x) not in self._copies:
             self._copies[node, x] = self._copy(node, x)
         return self._copies[node, x].outputs[y.index() or 0]

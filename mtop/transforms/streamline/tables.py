@@ -42,8 +42,8 @@ class Jumps(NamedTuple):
         return np.where(self.sizes.sum(axis=1, keepdims=True) < 0, -1.0, 1.0)
 
     @property
-    def rises(self) -> bool:
-        return bool((self.sizes >= 0).all())
+    def is_monotonic(self) -> bool:
+        return bool((self.signs * self.sizes >= 0).all())
 
     def part(self, sign: int) -> "Jumps":
         """The rises or the falls alone, as rows that rise. The whole is the first less the second."""

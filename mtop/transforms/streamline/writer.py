@@ -40,7 +40,8 @@ class Writer:
         self._old_nodes, self._varying = set(model.graph), {y for node in part.nodes for y in node.outputs if y.name}
         ends = [self._terms[y] for y in model.graph.outputs]
         self._order, editor = upstream(ends), Editor(model)
-        self._draft = Draft(editor, Mover(editor), facts, lengths, wishes_of(self._order, ends), for_hardware)
+        mover, wishes = Mover(editor, lengths.are_fixed), wishes_of(self._order, ends)
+        self._draft = Draft(editor, mover, facts, lengths, wishes, for_hardware)
         self._written: dict[Term, Coded | None] = {}  # None if the term's own nodes stay
         self._recovered: dict[Term, Coded] = {}
         self.declined: dict[ir.Node, str] = {}
