@@ -17,15 +17,18 @@ from mtop.verification.endings import Ends
 from mtop.verification.outputs import Tolerance
 from mtop.verification.proof.findings import Findings, inputs_as_pairings, with_lone_layers_bypassed
 from mtop.verification.proof.fingerprints import ROUNDS
+from mtop.verification.proof.lessons import lessons_of
 from mtop.verification.proof.matching import Pairing
 from mtop.verification.proof.outputs import prove_output
-from mtop.verification.proof.prover import Proof
+from mtop.verification.proof.prover import Lesson, Proof
 from mtop.verification.reference import Reference, on_generated_inputs
 from mtop.verification.report import Report
 from mtop.verification.runs import Run, Runner
 from mtop.verification.sampling import Sampler, Tally
 from mtop.verification.subject import Subject
 from mtop.verification.verdict import Evidence, conclude
+
+_MOST_RETRIES = 12
 
 
 class _Pair:
@@ -35,6 +38,7 @@ class _Pair:
         self.ends = [Ends.of(*endings) for endings in zip(self.a.endings, self.b.endings, strict=False)]
         self.tolerances = [self._tolerances(ends) for ends in self.ends]
         self._pilot: list[Run] = []
+        self._lessons: list[Lesson] = []
 
     def _tolerances(self, ends: Ends) -> tuple[Tolerance, Tolerance]:
         sides = (self.a, ends.ours.output), (self.b, ends.theirs.output)
@@ -57,7 +61,7 @@ class _Pair:
         return float(np.isclose(expected, pairing.found(theirs), 1e-5, 0, True).mean()) * varies
 
     def _attempt(self, bypassed: frozenset[Cut]) -> Findings:
-        original = self.reference.original(bypassed)
+        original = self.reference.original(bypassed, self._lessons)
         values = [original.side.variables.of(self.a.terms.real(value)) for value in self.a.network.inputs]
         inputs = [
             binding.arranged(x.reshape(ROUNDS, *x.shape[1:])) for binding, x in zip(self.bindings, values, strict=True)
@@ -67,6 +71,15 @@ class _Pair:
         return Findings(
             proof, self.ends, [prove_output(original.side, proof.side, ends, allowed[1]) for ends, allowed in outputs]
         )
+
+    def _prove(self) -> Findings:
+        findings = self._attempt(frozenset())
+        for _ in range(_MOST_RETRIES):
+            if findings.proved or not (lessons := list(lessons_of(findings.proof))):
+                break
+            self._lessons += lessons
+            findings = self._attempt(frozenset())
+        return with_lone_layers_bypassed(findings, self._attempt)
 
     def _sample(self, sampler: Sampler) -> Tally:
         reference, options = self.reference, self.reference.options
@@ -86,7 +99,7 @@ class _Pair:
     def report(self) -> Report:
         reference = self.reference
         with on_generated_inputs(reference.generated is not None):
-            findings = with_lone_layers_bypassed(self._attempt)
+            findings = self._prove()
             if findings.proved and not reference.options.keeps_runs:
                 findings.proof.release()
             sampler = Sampler(findings, self.runner, self.ends, self.tolerances)

@@ -16,7 +16,7 @@ from mtop.runtime.samples import Samples
 from mtop.verification.binding import fix_random_ops
 from mtop.verification.inputs import Generated, Source
 from mtop.verification.outputs import Tolerance
-from mtop.verification.proof.prover import Original
+from mtop.verification.proof.prover import Lesson, Original
 from mtop.verification.runs import Run, Runner
 from mtop.verification.subject import Subject
 
@@ -110,6 +110,6 @@ class Reference:
     def _original(self) -> Original:
         return Original(self.subject, self.options.seed)
 
-    def original(self, bypassed: frozenset[Cut]) -> Original:
+    def original(self, bypassed: frozenset[Cut], lessons: Sequence[Lesson]) -> Original:
         own = bypassed.intersection(self.subject.cuts)
-        return Original(self.subject, self.options.seed, own) if own else self._original
+        return Original(self.subject, self.options.seed, own, lessons) if own or lessons else self._original

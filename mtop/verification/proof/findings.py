@@ -154,9 +154,9 @@ def _only_moves(layer: Layer) -> bool:
     return all(isinstance(term, Moved | Maximum | Cut) for term in upstream([layer.root], is_cut))
 
 
-def with_lone_layers_bypassed(attempt: Callable[[frozenset[Cut]], Findings]) -> Findings:
+def with_lone_layers_bypassed(findings: Findings, attempt: Callable[[frozenset[Cut]], Findings]) -> Findings:
     """Where one graph lacks a layer, what follows matches only if that layer is taken for a straight line."""
-    findings, bypassed = attempt(frozenset()), frozenset[Cut]()
+    bypassed = frozenset[Cut]()
     for _ in range(_MOST_BYPASSED):
         if findings.proved or any(map(findings.is_fault, findings.failed)):
             break

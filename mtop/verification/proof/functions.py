@@ -14,6 +14,7 @@ from mtop.ops.kinds.steps import LOOKUP, THRESHOLDS
 from mtop.verification.subject import Levels
 
 _CONSTANTS = 2.0**-20  # how far the rounding of its constants may move a real root or value
+_UNDERFLOW = 2.0**-100  # a root this small may become 0 when it is scaled
 _MOST_CELLS = 1 << 19  # at a time
 _FARTHEST_PROBE = 2.0**40
 _PROBES = np.outer([-1.37, -1, 1, 1.37], 2.0 ** np.arange(-24, 41)).ravel()
@@ -244,7 +245,7 @@ def within_rounding(
     `noise` is how far a's root may be off. Rounding must also be able to give the numbers that were `seen`.
     """
     if not (a.curve.whole and b.curve.whole):
-        noise = noise + _CONSTANTS * (np.abs(at_a) + np.abs(groups.shift[:, None]))
+        noise = noise + _CONSTANTS * (np.abs(at_a) + np.abs(groups.shift[:, None])) + _UNDERFLOW * (at_a != 0)
     ours = a.curve.doubt(groups.rows_a, at_a, noise)
     theirs = b.curve.doubt(groups.rows_b, at_b, noise / np.abs(groups.gain[:, None]))
     ends = [factor[:, None] * end + offset[:, None] for end in (ours.low, ours.high)]

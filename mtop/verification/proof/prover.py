@@ -6,6 +6,7 @@ same polynomial of the same variables, the graphs are the same network.
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,6 +31,15 @@ class Outcome:
     pairings: list[Pairing] = field(default_factory=list)
     alone: Array = field(default_factory=lambda: np.zeros(0, np.intp))  # the elements with variables of their own
     stands_for: frozenset[Cut] = frozenset()  # the cuts whose variables its own numbers hold
+
+
+class Lesson(NamedTuple):
+    """Elements of one of the original's cuts that were proved to need no variables of their own."""
+
+    cut: Cut
+    elements: Array
+    numbers: Array
+    sources: frozenset[Cut]  # whose variables those numbers may hold
 
 
 class _Walk:
@@ -66,7 +76,9 @@ class _Walk:
 class Original(_Walk):
     """The original's variables. Elements that are provably the same share one."""
 
-    def __init__(self, subject: Subject, seed: int, bypassed: Collection[Cut] = ()) -> None:
+    def __init__(
+        self, subject: Subject, seed: int, bypassed: Collection[Cut] = (), lessons: Sequence[Lesson] = ()
+    ) -> None:
         super().__init__(subject, [seed, 0], bypassed)
         self.readers: dict[Cut, list[Cut]] = {}
         self.order = {cut: k for k, cut in enumerate(subject.cuts)}
@@ -75,6 +87,9 @@ class Original(_Walk):
             self.outcomes[term] = Outcome(frozenset(), np.zeros(term.size, bool), stands_for=frozenset([term]))
         for cut in subject.cuts:
             outcome, numbers, is_open = self._start(cut)
+            learned = [lesson for lesson in lessons if lesson.cut is cut and cut not in bypassed]
+            for lesson in learned:
+                numbers[:, lesson.elements], outcome.settled[lesson.elements] = lesson.numbers, True
             is_open &= ~outcome.settled
             twins = [
                 other for other in self.near(outcome.sources, cut) if self.outcomes[other].sources == outcome.sources
@@ -84,6 +99,8 @@ class Original(_Walk):
                     found = pairings(self.side, other, self.side, cut, is_open)
                     outcome.pairings += [pairing for pairing in found if pairing.status == Status.PROVED]
             self._finish(cut, outcome, numbers, self)
+            varying = (lesson.sources for lesson in learned if (lesson.numbers != lesson.numbers[0]).any())
+            outcome.stands_for = outcome.stands_for.union(*varying)
             for source in outcome.sources:
                 self.readers.setdefault(source, []).append(cut)
 
