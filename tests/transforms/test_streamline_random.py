@@ -9,7 +9,7 @@ from tests.random_networks import RandomNetwork
 from tests.transforms.exports import F, assert_runs_in_qonnx, outputs_of
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", range(60))
 def test_random_networks(seed):
     label = [None, None, None, "UINT3", "BIPOLAR"][seed % 5]
     built, rng = RandomNetwork(seed, spelling=seed % 3, label=label), np.random.default_rng(seed)

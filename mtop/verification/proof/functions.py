@@ -14,6 +14,7 @@ from mtop.ops.kinds.steps import LOOKUP, THRESHOLDS
 from mtop.verification.subject import Levels
 
 _CONSTANTS = 2.0**-20  # how far the rounding of its constants may move a real root or value
+_RESIDUE = 2.0**-24  # of a root's range: a shift this small is what rounded biases leave when they cancel
 _UNDERFLOW = 2.0**-100  # a root this small may become 0 when it is scaled
 _MOST_CELLS = 1 << 19  # at a time
 _FARTHEST_PROBE = 2.0**40
@@ -245,7 +246,9 @@ def within_rounding(
     `noise` is how far a's root may be off. Rounding must also be able to give the numbers that were `seen`.
     """
     if not (a.curve.whole and b.curve.whole):
-        noise = noise + _CONSTANTS * (np.abs(at_a) + np.abs(groups.shift[:, None])) + _UNDERFLOW * (at_a != 0)
+        shift, size = np.abs(groups.shift[:, None]), np.abs(a.curve.ends[groups.rows_a]).max(axis=1, keepdims=True)
+        residue = shift * ((shift <= _RESIDUE * size) & (size < _FARTHEST_PROBE))
+        noise = noise + _CONSTANTS * (np.abs(at_a) + shift) + residue + _UNDERFLOW * (at_a != 0)
     ours = a.curve.doubt(groups.rows_a, at_a, noise)
     theirs = b.curve.doubt(groups.rows_b, at_b, noise / np.abs(groups.gain[:, None]))
     ends = [factor[:, None] * end + offset[:, None] for end in (ours.low, ours.high)]
@@ -257,5 +260,5 @@ def within_rounding(
         explained &= (doubt.low - margin <= numbers) & (numbers <= doubt.high + margin)
     for doubt in (ours, theirs):  # at the edge of a function's domain
         explained |= np.isnan(doubt.low) & ~np.isnan(doubt.nominal)
-    is_tie = ours.is_tie | theirs.is_tie
+    is_tie = ours.is_tie | (theirs.is_tie & ~(ours.low < ours.high))  # unless the original's own rounding decides
     return explained & ~is_tie, is_tie

@@ -1,7 +1,7 @@
 """What one proof teaches about the original's variables, for another try.
 
-The other graph may know tighter ranges. On those, an element can be constant, a line of its root or the same as another,
-and that graph is free to rely on it. The original's element then must lose its variable too.
+The other graph may know tighter ranges. On those, an element can be constant, a line of its root or the same as
+another, and that graph is free to rely on it. The original's element then must lose its variable too.
 """
 
 from collections.abc import Iterator

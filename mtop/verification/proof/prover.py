@@ -89,7 +89,9 @@ class Original(_Walk):
             outcome, numbers, is_open = self._start(cut)
             learned = [lesson for lesson in lessons if lesson.cut is cut and cut not in bypassed]
             for lesson in learned:
-                numbers[:, lesson.elements], outcome.settled[lesson.elements] = lesson.numbers, True
+                needed = is_open[lesson.elements]  # a later lesson may have made the root constant
+                numbers[:, lesson.elements[needed]] = lesson.numbers[:, needed]
+                outcome.settled[lesson.elements[needed]] = True
             is_open &= ~outcome.settled
             twins = [
                 other for other in self.near(outcome.sources, cut) if self.outcomes[other].sources == outcome.sources
