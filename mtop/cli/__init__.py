@@ -16,7 +16,7 @@ _inputs = click.option(
     "--inputs",
     multiple=True,
     metavar="FILE",
-    help="A .npy, .npz or ONNX .pb file; repeat it for several inputs.",
+    help="A .npy, .npz, ONNX .pb, .csv, .dat or .txt file; repeat it for several inputs.",
 )
 _default_axis = click.option(
     "--default-axis",
@@ -29,6 +29,11 @@ _threads = click.option("--threads", type=click.IntRange(1), help="Default: all 
 
 class _Commands(click.Group):
     def main(self, *args: Any, **options: Any) -> Any:
+        try:
+            import mtop.kernels  # noqa: F401
+        except ImportError as error:  # it refuses the platform
+            click.echo(f"mtop: error: {error}", err=True)
+            sys.exit(COULD_NOT_RUN)
         with closable_output(), orderly_termination():
             return super().main(*args, **options)
 
@@ -96,7 +101,9 @@ def _run(**options: Any) -> None:
 @click.option("--atol", type=float, help="Absolute tolerance for the outputs, in place of the default.")
 @click.option("--rtol", type=float, help="Relative tolerance for the outputs, in place of the default.")
 @click.option("--samples", type=click.IntRange(1), help="How many inputs to generate. Default: up to 100.")
-@click.option("--seed", type=click.IntRange(0), default=0, show_default=True, help="For generated inputs and probes.")
+@click.option(
+    "--seed", type=click.IntRange(0), default=0, show_default=True, help="For generated inputs and the proof."
+)
 @_threads
 @_default_axis
 @guard(models=["models", "pre"], arrays=["inputs", "expected"], results=["json_file", "html_file", "save_input"])

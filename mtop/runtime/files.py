@@ -1,4 +1,4 @@
-"""Read arrays from `.npy`, `.npz` and ONNX `.pb` files, and write results as they come."""
+"""Read arrays from `.npy`, `.npz`, ONNX `.pb` and text files, and write results as they come."""
 
 import contextlib
 import math
@@ -7,6 +7,7 @@ import re
 import shutil
 import struct
 import tempfile
+import warnings
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,6 +23,7 @@ from mtop.kernels.base import Array, MtopError, about, replacing
 
 ArraysLike = Any  # an array, a list or dict of arrays, a path, or a list of paths
 
+_DELIMITERS = {".csv": ",", ".dat": None, ".txt": None}  # None is any white space
 _LARGEST_UNMAPPED_BYTES = 1 << 20
 _ZIP_HEADER = struct.Struct("<26xHH")  # ends in the lengths of the two fields between it and a member's data
 
@@ -29,10 +31,16 @@ _ZIP_HEADER = struct.Struct("<26xHH")  # ends in the lengths of the two fields b
 def read_arrays(
     source: ArraysLike, names: Sequence[str], role: str = "input", aliases: Sequence[str] = ()
 ) -> list[Any]:
-    """One array for each name. Keys are those names, their `aliases`, positions, or numpy's `arr_0`."""
+    """One array for each name. Keys are those names, their `aliases`, positions, or numpy's `arr_0`.
+
+    A file's only array needs no particular key.
+    """
     if isinstance(source, str | os.PathLike):
         with about(os.fspath(source)):
-            return read_arrays(_read(Path(source)), names, role, aliases)
+            found = _read(Path(source))
+            if isinstance(found, dict) and len(found) == len(names) == 1:
+                return list(found.values())
+            return read_arrays(found, names, role, aliases)
     if files_name(source):
         if len(source) == 1:
             return read_arrays(source[0], names, role, aliases)
@@ -71,6 +79,8 @@ def _read(path: Path) -> Any:
     try:
         if path.suffix.lower() == ".pb":
             return onnx.numpy_helper.to_array(_tensor_without_external_data(path))
+        if path.suffix.lower() in _DELIMITERS:
+            return _text_rows(path)
         loaded = np.load(path, mmap_mode="r")
         if isinstance(loaded, np.ndarray):
             return loaded
@@ -94,8 +104,33 @@ def _read(path: Path) -> Any:
         TokenError,
     ) as error:
         if re.search("pickle|Python objects", str(error)):
-            raise MtopError("not a whole .npy or .npz file of plain numbers; pickles are never loaded") from error
+            text = "text must be named .csv, .dat or .txt"
+            cause = "pickles are never loaded" if path.suffix.lower() in (".npy", ".npz", ".pkl") else text
+            raise MtopError(f"not a whole .npy or .npz file of plain numbers; {cause}") from error
         raise MtopError(f"not a whole .npy, .npz or ONNX .pb file: {error}") from error
+
+
+def _text_rows(path: Path) -> Array:
+    """A row of numbers for each line that is no comment and not empty."""
+    delimiter, number = _DELIMITERS[path.suffix.lower()], 0
+
+    def counted(lines: IO[str]) -> Iterator[str]:  # numpy's own count leaves out the lines that it skips
+        nonlocal number
+        for line in lines:
+            number += 1
+            yield line
+
+    with path.open(encoding="utf-8-sig", errors="replace") as file, warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # about an empty file
+        try:
+            rows = np.loadtxt(counted(file), delimiter=delimiter, quotechar='"', ndmin=2)
+        except ValueError as error:
+            cause = re.sub(r" at row \d+(; use .*)?|\.$", "", str(error))
+            form = f"UTF-8 text with one sample a line, no header, and {'commas' if delimiter else 'spaces'}"
+            raise MtopError(f"line {number}: {cause}; a {path.suffix} file must be {form} between numbers") from error
+    if not rows.size:
+        raise MtopError("it holds no numbers")
+    return rows
 
 
 def _mapped(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:

@@ -1,6 +1,7 @@
 """Match a user's arrays to a graph's inputs: names, types, and how many samples they hold."""
 
 import itertools
+import math
 import mmap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -182,15 +183,28 @@ def _as_stack(array: Array, value: ir.Value) -> Array:
         return array
     if wanted and batch in (1, None) and fits(array.shape, wanted[1:]):
         return array[None, None]
-    if (shape := _with_unit_axes_of(wanted, array.shape)) is not None:
+    if shape := _with_unit_axes_of(wanted, array.shape) or _unflattened(wanted, array.shape):
         return _as_stack(array.reshape(shape), value)
     hint, tail = "", array.shape[-max(1, len(wanted) - 1) :]
     if len(wanted) > 2 and fits(tail[-1:] + tail[:-1], wanted[1:]):
         hint = "; the data looks channels-last (NHWC), and the model channels-first (NCHW)"
     elif len(wanted) > 2 and fits(tail[1:] + tail[:1], wanted[1:]):
         hint = "; the data looks channels-first (NCHW), and the model channels-last (NHWC)"
+    elif array.ndim == 2 and None not in wanted[1:]:
+        hint = f"; a flat row must hold {math.prod(n for n in wanted[1:] if n is not None)} numbers"
     stacked = ", or samples stacked on its first axis" * bool(batch)
     raise MtopError(f"expected the shape {show_shape(value.shape)}{stacked}, not {show_shape(array.shape)}{hint}")
+
+
+def _unflattened(wanted: Dims, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The shape that flat rows stand for, if each holds one sample or one whole call."""
+    if not wanted or None in wanted[1:] or len(shape) not in (1, 2):
+        return None
+    count, width = (1, *shape)[-2:]
+    batch, row = wanted[0] or 1, tuple(n for n in wanted[1:] if n is not None)
+    if width == math.prod(row) and count % batch == 0:
+        return (count, *row)
+    return (count, batch, *row) if width == batch * math.prod(row) else None
 
 
 def _with_unit_axes_of(wanted: Dims, shape: tuple[int, ...]) -> tuple[int, ...] | None:

@@ -35,6 +35,13 @@ def test_demo(cli):
     assert re.search("IDENTICAL.*DIFFERENT.*threshold 9 of channel 5", cli("demo").stdout, re.DOTALL)
 
 
+def test_windows_gets_one_sentence():
+    as_windows = "import sys, click, mtop.cli; sys.platform = 'win32'; "
+    command = python(as_windows + "mtop.cli.main(['demo'])", check=False)
+    assert (command.returncode, command.stderr.count("\n"), "WSL" in command.stderr) == (2, 1, True)
+    assert "ImportError: mtop does not run on Windows" in python(as_windows + "mtop.Thresholds", check=False).stderr
+
+
 def test_help_imports_nothing_heavy():
     code = "import sys; from mtop.cli import main; main(['--help'], standalone_mode=False); print(*sys.modules)"
     words = python(code).stdout.split()

@@ -146,7 +146,7 @@ BAD_ARRAYS = {
     "pickle in npz": (lambda: np.savez("x.npz", x=X.astype(object)), "pickles are never loaded"),
     "shape": (lambda: np.save("x.npy", X[..., :3, :1]), r"expected the shape \(1, 3, 2, 4\).*not \(2, 3, 2, 1\)$"),
     "NHWC": (lambda: np.save("x.npy", X.transpose(0, 2, 3, 1)), r"looks channels-last \(NHWC\)"),
-    "key": (lambda: np.savez("x.npz", z=X), "called 'z', but the model has 1 input: 'x'"),
+    "key": (lambda: np.savez("x.npz", z=X, w=X), "called 'z', 'w', but the model has 1 input: 'x'"),
     "empty": (lambda: Path("x.npy").touch(), "not a whole"),
     "cut npy": (lambda: cut(lambda: np.save("x.npy", X), 200), "not a whole"),
     "cut npz": (lambda: cut(lambda: np.savez("x.npz", X), 200), "not a whole"),
