@@ -65,36 +65,49 @@ class Chain:
         self._inputs, self._options, name = inputs, options, original.name("original")
         # If the original is itself only a hardware part, the others are compared as they are.
         self._in_parents = builds.parent_of(original.model) is None
-        plain = Baseline(load(original.model, options.default_axis, name), name, inputs, options, pre is not None)
-        # The last is tried first. Those before it only while it is in doubt: broken, or a step of unknown place.
-        self._baselines = [plain]
+        self._trusted = Baseline(
+            load(original.model, options.default_axis, name), name, inputs, options, pre is not None
+        )
+        self._doubtful: list[Baseline] = []  # steps that broke, or that changed the interface at an unknown place
+        self._preprocessed: Baseline | None = None  # waits for the first step that has `pre` in it
         if pre is not None:
             merged = load(with_pre(pre, original.model), options.default_axis, name)
             baseline = Baseline(merged, name, inputs, options, takes_labels=True)
-            self._baselines = [plain, baseline] if options.keeps_runs else [baseline]
+            if options.keeps_runs:
+                self._preprocessed = baseline
+            else:
+                self._trusted = baseline
 
     def check(self, stage: Stage) -> Report:
         name = stage.name("transformed")
         model = load(as_whole(stage, self._in_parents), self._options.default_axis, name)
         report, used = self._first_match(model, name)
-        if report.ok and stage.is_known and used is self._baselines[-1] and not used.is_broken:
-            del self._baselines[:-1]
         labels = zip(used.model.graph.inputs, model.graph.inputs, strict=True)
         narrows = [b for a, b in labels if integer_label(b) and not integer_label(a)]
         if report.ok and self._options.keeps_runs and not report.changes and not used.takes_labels:
             report.changes += [f"input {b.name!r} is now labelled {integer_label(b)}" for b in narrows]
-        if report.verdict == "different" or (report.ok and report.changes):
+        is_broken = report.verdict == "different"
+        if stage.is_known and (report.ok or is_broken):  # it shows which broken step, if any, the build went on from
+            self._doubtful = [one for one in self._doubtful if not one.is_broken or (report.ok and one is used)]
+        if stage.is_known and report.ok and not used.is_broken and used is not self._trusted:
+            self._trust(used)
+        if is_broken or (report.ok and report.changes):
             later = Baseline(model, name, self._inputs, self._options, is_later=True)
-            later.is_broken = not report.ok
-            replaces = report.ok and stage.is_known
-            self._baselines = [later] if replaces else [self._baselines[0], later]
-        elif report.ok and used is not self._baselines[-1] and self._baselines[-1].is_broken:
-            del self._baselines[-1]
+            later.is_broken = is_broken
+            if stage.is_known and report.ok:
+                self._trust(later)
+            else:
+                self._doubtful.append(later)
         return report
+
+    def _trust(self, baseline: Baseline) -> None:
+        self._trusted, self._doubtful = baseline, []
+        if baseline is self._preprocessed:
+            self._preprocessed = None
 
     def _first_match(self, model: ir.Model, name: str) -> tuple[Report, Baseline]:
         failures: list[tuple[Report, Baseline] | MtopError] = []
-        for baseline in reversed(self._baselines):
+        for baseline in filter(None, (*reversed(self._doubtful), self._preprocessed, self._trusted)):
             try:
                 report = self._compare(baseline, model, name)
             except MtopError as error:
