@@ -1,0 +1,415 @@
+"""One small pair for each kind of correct rewrite and of fault. Each node is named after its first output."""
+
+import numpy as np
+import pytest
+
+import mtop
+from tests.helpers import graph, set_label
+from tests.ops.finn.cases import FINN, integers
+
+F = np.float32
+V, W, R, LAST = (integers(k, -3, 4, *shape) for k, shape in enumerate([(6, 6), (6, 6), (6, 6), (6, 4)]))
+K, L, JOINED = integers(4, -2, 3, 3, 2, 3, 3), integers(5, -2, 3, 3, 3, 3, 3), integers(6, -2, 3, 3, 6, 3, 3)
+T, U = (np.cumsum(integers(k, 2, 9, rows, 7), axis=1) - 20 for k, rows in ((7, 6), (8, 3)))
+BIAS, ORDER = F([0.31, -0.23, 0.12, 0.47]), np.array([3, 0, 5, 1, 2, 4])
+NUMBERS = {"zero": 0, "one": 1, "two": 2, "three": 3, "four": 4, "eight": 8, "quarter": 0.25, "step": 0.37}
+CONSTANTS = NUMBERS | {"v": V, "w": W, "r": R, "l": LAST, "t": T, "u": U, "k": K, "k2": L, "j": JOINED, "b": BIAS}
+UNSIGNED, SAME, HALVING = "q.Quant <signed = 0>", "pads = [1, 1, 1, 1]", "kernel_shape = [2, 2], strides = [2, 2]"
+REWRITES, FAULTS = {}, {}
+
+
+class Net:
+    """A graph as text, from which others are made by replacing text and constants."""
+
+    def __init__(self, inputs, body, label=None, opset=13, outputs="y", **constants):
+        self.text, self.label, self.opset = f"({inputs}) => ({outputs}) {{ {body} }}", label, opset
+        self.constants = CONSTANTS | constants
+
+    def but(self, *replacements, **constants):
+        other = Net("", "", self.label, self.opset, **self.constants | constants)
+        other.text = self.text
+        for old, new in zip(replacements[::2], replacements[1::2], strict=True):
+            assert other.text.count(old) == 1, old
+            other.text = other.text.replace(old, new)
+        return other
+
+    def model(self):
+        read = {name for node in graph(self.text).graph.node for name in node.input}
+        model = graph(self.text, self.opset, **{name: data for name, data in self.constants.items() if name in read})
+        for node in model.graph.node:
+            node.name = node.output[0]
+        return set_label(model, "x", self.label) if self.label else model
+
+
+def plus(array, index, amount=1):
+    changed = array.copy()
+    changed[index] += amount
+    return changed
+
+
+def rewrite(name, original, transformed):
+    REWRITES[name] = original, transformed
+
+
+def fault(name, original, transformed, place, kind, *words, channel=None):
+    """`place` is a node or an output of the transformed graph, and `words` are in the cause."""
+    FAULTS[name] = original, transformed, place, kind, words, channel
+
+
+def even_thresholds(low, high, step):
+    """The least whole sum that rounds to each level above the lowest, by trying all."""
+    sums = np.arange(-4000, 4000)
+    levels = np.rint(sums / step).clip(low, high)
+    return F([[sums[levels >= level][0] for level in range(low + 1, high + 1)]])
+
+
+HEAD = "last = MatMul(act, l) scaled = Mul(last, step) y = Add(scaled, b)"
+CHAIN = Net("float[1,6] x", f"fc = MatMul(x, v) act = q.MultiThreshold(fc, t) {HEAD}", "INT4")
+IMAGE = "float[1,2,6,6] x"
+FRONT = f"conv = Conv <{SAME}> (x, k) first = q.MultiThreshold(conv, u)"
+PADDED = Net(IMAGE, f"{FRONT} again = Conv <{SAME}> (first, k2) act = q.MultiThreshold(again, u) y = Neg(act)", "INT3")
+
+
+def chains():
+    fault("one weight", CHAIN, CHAIN.but(v=plus(V, (3, 1))), "act", "weights", "'fc'", channel=1)
+    fault("one last weight", CHAIN, CHAIN.but(l=plus(LAST, (3, 2))), "y", "weights", "'last'", "channel 2")
+    rare = CHAIN.but(t=np.where(np.arange(6)[:, None] == 1, F(7 * np.abs(V[:, 1]).sum() - 7 + np.arange(7)), T))
+    fault("a weight of a rare channel", rare, rare.but(v=plus(V, (3, 1), 3)), "act", "weights", "'fc'", channel=1)
+
+    permuted = CHAIN.but(v=V[:, ORDER], t=T[ORDER], l=LAST[ORDER])
+    rewrite("permuted channels", CHAIN, permuted)
+    wrong = permuted.but(t=plus(T, (5, 3))[ORDER])
+    fault("a permuted threshold", CHAIN, wrong, "act", "threshold", "threshold 3 of channel 5", channel=5)
+    negated = CHAIN.but(
+        "q.MultiThreshold", "q.MultiThreshold <out_scale = -1.0, out_bias = 7.0>", v=-V, t=1 - T[:, ::-1]
+    )
+    rewrite("negated channels", CHAIN, negated)
+    unread = CHAIN.but(l=LAST * F(np.arange(6) < 5)[:, None])
+    rewrite("a pruned channel", unread, CHAIN.but(v=V[:, :5], t=T[:5], l=LAST[:5]))
+    twice = [0, 1, 2, 3, 4, 5, 0]
+    rewrite(
+        "a copied channel", CHAIN, CHAIN.but(v=V[:, twice], t=T[twice], l=np.vstack([plus(LAST, 0, -1), F([1] * 4)]))
+    )
+
+    two = Net(
+        "float[1,6] x, float[1,6] z",
+        f"""a = q.Quant(x, step, zero, four) c = q.Quant(z, step, zero, four) p = MatMul(a, v) o = MatMul(c, w)
+        s = Add(p, o) act = q.Quant(s, wide, zero, four) {HEAD}""",
+        wide=0.37 * 5,
+    )
+    stacked = two.but("p = MatMul(a, v) o = MatMul(c, w)", "both = Concat <axis = 1> (a, c)", v=np.vstack([V, W]))
+    stacked = stacked.but("Add(p, o)", "MatMul(both, v)")
+    rewrite("two inputs", two, stacked)
+    fault("two inputs swapped", two, stacked.but("(a, c)", "(c, a)"), "act", None)
+
+
+def residuals():
+    body = f"""left = MatMul(x, v) inner = q.MultiThreshold(left, t) back = MatMul(inner, w) right = MatMul(x, r)
+        sum = Add(back, right) act = q.MultiThreshold(sum, t) {HEAD}"""
+    net = Net("float[1,6] x", body, "INT4")
+    layers = net.but("Add(back", f"{FINN}.ElementwiseAdd(back", "Mul(last, step)", f"{FINN}.ElementwiseMul(last, step)")
+    rewrite("a residual in hardware layers", net, layers)
+    fault("a shortcut's weight", net, net.but(r=plus(R, (3, 2))), "act", "weights", "'right'", channel=2)
+    fault("a zeroed shortcut", net, net.but(r=R * F(np.arange(6) != 1)), "act", "weights", "'right'", channel=1)
+    wrong = net.but("(sum, t)", "(sum, t2)", t2=plus(T, (2, 6)))
+    fault("a threshold after a residual", net, wrong, "act", "threshold", "threshold 6 of channel 2", channel=2)
+
+    quant = net.but("act = q.MultiThreshold(sum, t)", f"n = {UNSIGNED}(sum, four, zero, four) act = Div(n, four)")
+    table = net.but("(sum, t)", "(sum, t2)", t2=even_thresholds(0, 15, 4))
+    rewrite("ties after a residual, to even", quant, table)
+    fault("ties after a residual, up", quant, table.but(t2=[4 * np.arange(15) + 2]), "act", "tie", "rounds to even")
+
+    fork = Net(
+        "float[1,6] x", "fc = MatMul(x, v) act = q.MultiThreshold(fc, t) p = MatMul(act, w) y = Add(p, act)", "INT4"
+    )
+    copied = fork.but("y = Add(p, act)", "copy = q.MultiThreshold(fc, t2) y = Add(p, copy)", t2=T)
+    rewrite("an activation copied for a fork", fork, copied)
+    fault("the copy's threshold", fork, copied.but(t2=plus(T, (2, 4))), "copy", "threshold", channel=2)
+
+    body = """fc = MatMul(x, v) n = q.MultiThreshold(fc, t) s = Mul(n, quarter) z = Mul(x, quarter) sum = Add(s, z)
+        act = q.MultiThreshold(sum, t) p = MatMul(s, w) side = q.MultiThreshold(p, t) y = Add(act, side)"""
+    scaled = Net("float[1,6] x", body, "INT4")
+    moved = scaled.but("z = Mul(x, quarter) sum = Add(s, z)", "z = Add(n, x) sum = Mul(z, quarter)")
+    rewrite("a scale moved past a residual", scaled, moved)
+    fault("a side branch lost that scale", scaled, moved.but("MatMul(s, w)", "MatMul(n, w)"), "side", "scale")
+
+
+def joins():
+    body = f"""{FRONT} other = Conv <{SAME}> (first, k2) second = q.MultiThreshold(other, u)
+        join = Concat <axis = 1> (first, second) mix = Conv <{SAME}> (join, j) y = q.MultiThreshold(mix, u)"""
+    net = Net(IMAGE, body, "INT3")
+    swapped = net.but("(first, second)", "(second, first)")
+    rewrite("a join swapped with its weights", net, swapped.but(j=np.roll(JOINED, 3, axis=1)))
+    fault("the order of a join", net, swapped, "y", "join", "'join'")
+    split = net.but(
+        "(join, j)", "(whole, j)", "mix =", "c, d = Split <axis = 1> (join) whole = Concat <axis = 1> (c, d) mix ="
+    )
+    rewrite("a split that is joined again", net, split)
+
+
+def borders():
+    pad = "padded = Pad(first, pads, fill) again = Conv(padded, k2)"
+    shifted = PADDED.but("first = q.MultiThreshold", "first = q.MultiThreshold <out_bias = -4.0>")
+    moved = PADDED.but(f"again = Conv <{SAME}> (first, k2)", pad, "(again, u)", "(again, u2)")
+    moved = moved.but(pads=np.int64([0, 0, 1, 1] * 2), fill=4, u2=U + 4 * L.sum(axis=(1, 2, 3))[:, None])
+    rewrite("a bias moved with the padding", shifted, moved)
+    fault("a bias moved without the padding", shifted, moved.but(fill=0), "act", "border")
+
+    body = f"""signs = q.BipolarQuant(x, one) conv = Conv <{SAME}> (signs, k) y = q.MultiThreshold(conv, u)"""
+    signs = Net(IMAGE, body, k=np.where(K < 0, F(-1), F(1)), u=U / 2)
+    bits = signs.but(f"conv = Conv <{SAME}> (signs", "padded = Pad(signs, pads, fill) conv = Conv(padded")
+    fault("padded signs", signs, bits.but(pads=np.int64([0, 0, 1, 1] * 2), fill=-1), "y", "border")
+
+    biased = PADDED.but("(x, k)", "(x, k, c)", c=[3, -2, 5])
+    window = 'kernel_size = [3, 3], stride = [1, 1], pad_amount = [1, 1, 1, 1], input_shape = "(1,6,6,2)"'
+    product = f"""turned = Transpose <perm = [0, 2, 3, 1]> (x) patches = q.Im2Col <{window}> (turned)
+        product = MatMul(patches, flat) sums = Add(product, c) conv = Transpose <perm = [0, 3, 1, 2]> (sums)"""
+    lowered = biased.but(f"conv = Conv <{SAME}> (x, k, c)", product, flat=K.transpose(2, 3, 1, 0).reshape(18, 3))
+    rewrite("a lowered convolution", biased, lowered)
+    fault(
+        "a lowered convolution without its bias",
+        biased,
+        lowered.but("Add(product, c)", "Identity(product)"),
+        "first",
+        "bias",
+    )
+
+    gain, shift = F([0.7, -1.3, 0.9]), F([0.41, -0.27, 1.13])
+    norm = PADDED.but(
+        "first = q.MultiThreshold(conv",
+        "n = BatchNormalization <epsilon = 0.0> (conv, g, s, m, e) first = q.MultiThreshold(n",
+    )
+    norm = norm.but(g=gain, s=shift, m=[0] * 3, e=[1] * 3)
+    rewrite("a folded normalization", norm, biased.but(k=K * gain[:, None, None, None], c=shift))
+
+
+def pools():
+    body = f"{FRONT} mean = AveragePool <{HALVING}> (first) y = {UNSIGNED}(mean, one, zero, three)"
+    mean = Net(IMAGE, body, "INT3")
+    table = mean.but(f"{UNSIGNED}(mean, one, zero, three)", "q.MultiThreshold(mean, t)", t=even_thresholds(0, 7, 4) / 4)
+    rewrite("ties of an average, to even", mean, table)
+    fault("ties of an average, up", mean, table.but(t=[np.arange(7) + 0.5]), "y", "tie", "rounds to even")
+
+    floor = 'sum = Mul(mean, four) y = q.Trunc <rounding_mode = "FLOOR"> (sum, one, zero, six, four)'
+    trunc = mean.but(f"y = {UNSIGNED}(mean, one, zero, three)", floor, six=6)
+    integer = "q.QuantAvgPool2d <kernel = 2, stride = 2, ibits = 4, obits = 4, signed = 0> (first)"
+    rewrite("an integer pool", trunc, Net(IMAGE, f"{FRONT} y = {integer}", "INT3"))
+    fault("Trunc's rounding", trunc, trunc.but("FLOOR", "ROUND"), "y", None)
+
+    whole = Net(IMAGE, f"{FRONT} mean = GlobalAveragePool(first) y = {UNSIGNED}(mean, step, zero, eight)", "INT3")
+    narrow = whole.but(f"y = {UNSIGNED}(mean", f"narrow = Clip(mean, zero, top) y = {UNSIGNED}(narrow", top=6)
+    fault("a global pool that saturates", whole, narrow, ("narrow", "y"), None)
+
+    body = f"scaled = Mul(x, rows) pool = MaxPool <{HALVING}> (scaled) y = q.MultiThreshold(pool, t)"
+    rows = Net(IMAGE, body, rows=F([1, 1, 2, 2, 4, 4])[:, None], t=T[:2] / 16)
+    after = Net(IMAGE, f"pool = MaxPool <{HALVING}> (x) scaled = Mul(pool, rows) y = q.MultiThreshold(scaled, t)")
+    after = after.but(rows=F([1, 2, 4])[:, None], t=T[:2] / 16)
+    fault("a pool across a scale of the rows", rows.but(rows=F([1, 3, 2, 5, 4, 7])[:, None]), after, "y", None)
+    rewrite("a pool across a scale of its windows", rows, after)
+    early = Net(
+        IMAGE, f"conv = Conv <{SAME}> (x, k) pool = MaxPool <{HALVING}> (conv) y = q.MultiThreshold(pool, u)", "INT3"
+    )
+    late = Net(IMAGE, f"{FRONT} y = MaxPool <{HALVING}> (first)", "INT3")
+    rewrite("a pool across thresholds", early, late)
+    fault("a smaller window", early, late.but("kernel_shape = [2, 2]", "kernel_shape = [2, 1]"), ("first", "y"), "pool")
+
+    resize = 'Resize <mode = "nearest", coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">'
+    tail = f"again = Conv <{SAME}> (big, k2) y = q.MultiThreshold(again, u)"
+    net = Net(IMAGE, f"{FRONT} big = {resize}(first, roi, by) {tail}", "INT3", by=[1, 1, 1.5, 1.5], roi=[])
+    past = net.but(
+        "first = q.MultiThreshold(conv, u) big",
+        "first",
+        "(first, roi, by)",
+        "(conv, roi, by) big = q.MultiThreshold(first, u)",
+    )
+    rewrite("thresholds past a resize", net, past)
+    fault("a resize's rounding", net, net.but('"floor"', '"round_prefer_ceil"'), "y", "wiring", "'big'")
+
+
+def quantizers():
+    def between(text, **constants):
+        return CHAIN.but("act = q.MultiThreshold(fc, t)", text, **constants)
+
+    quant = between("act = q.Quant(fc, three, zero, four)")
+    qcdq = "n = QuantizeLinear(fc, three, z) clip = Clip(n, low, high) act = DequantizeLinear(clip, three, z)"
+    qcdq = between(qcdq, z=np.int8(0), low=np.int8(-8), high=np.int8(7))
+    table = between("act = q.MultiThreshold <out_scale = 3.0, out_bias = -24.0> (fc, t)", t=even_thresholds(-8, 7, 3))
+    rewrite("QCDQ for Quant", quant, qcdq)
+    rewrite("thresholds for QCDQ", qcdq, table)
+    fault("a narrow QCDQ", quant, qcdq.but(low=np.int8(-7)), "clip", "threshold", "threshold 0")
+
+    rewrite(
+        "an idle quantizer removed",
+        between("n = q.Quant(fc, three, zero, four) act = q.Quant(n, three, zero, eight)"),
+        quant,
+    )
+    sums = np.arange(-200, 200)
+    levels = np.rint(np.rint(sums / 3).clip(-128, 127) * 3 / 8).clip(-8, 7)
+    fused = table.but(
+        "3.0, out_bias = -24.0", "8.0, out_bias = -64.0", t=[[sums[levels >= n][0] for n in range(-7, 8)]]
+    )
+    rewrite(
+        "fused quantizers", between("n = q.Quant(fc, three, zero, eight) act = q.Quant(n, eight, zero, four)"), fused
+    )
+    saturating = between("n = q.MultiThreshold(fc, t) sum = Add(n, x) act = q.Quant(sum, one, zero, four)")
+    removed = between("n = q.MultiThreshold(fc, t) act = Add(n, x)")
+    fault("a saturating quantizer removed", saturating, removed, "y", "missing", "'act'")
+
+    wide = Net("float[1,6] x", "y = q.Quant(x, fine, zero, bits)", fine=2**-6, bits=16)
+    fault("a wide quantizer narrowed", wide, wide.but(bits=13), "y", None)
+
+    edges = (np.arange(-8, 7) + 0.5) * 0.2
+    inverses = {
+        "LeakyRelu <alpha = 0.125>": np.where(edges < 0, edges * 8, edges),
+        "Selu <alpha = 1.75, gamma = 1.0>": np.where(edges < 0, np.log1p(edges / 1.75), edges),
+    }
+    for op, inverse in inverses.items():
+        original = between(f"s = Mul(fc, gain) f = {op}(s) act = q.Quant(f, fifth, zero, four)", gain=0.0413, fifth=0.2)
+        rows = np.tile(F(np.ceil(inverse / 0.0413)), (6, 1))
+        absorbed = between("n = q.MultiThreshold <out_bias = -8.0> (fc, t) act = Mul(n, fifth)", t=rows, fifth=0.2)
+        rewrite(f"an absorbed {op.split()[0]}", original, absorbed)
+        wrong = absorbed.but(t=plus(rows, (2, 12), 2))
+        fault(f"a threshold behind {op.split()[0]}", original, wrong, "n", "threshold", "threshold 12 of", channel=2)
+
+
+def attention():
+    body = """p = MatMul(x, v) query = q.MultiThreshold <axis = 2> (p, t) o = MatMul(x, w)
+        key = q.MultiThreshold <axis = 2> (o, t) turned = Transpose <perm = [0, 2, 1]> (key)
+        scores = MatMul(query, turned) n = q.MultiThreshold <axis = 2> (scores, s) temper = Mul(n, quarter)
+        soft = Softmax <axis = -1> (temper) act = q.Quant <signed = 0> (soft, fine, zero, four) y = MatMul(act, key)"""
+    net = Net("float[1,4,6] x", body, "INT4", s=[[-30.5, -2.5, 20.5, 45.5, 70.5, 99.5, 130.5]], fine=0.0613)
+    rewrite("thresholds rounded and clipped after a product", net, net.but(s=[[0, 0, 21, 46, 71, 100, 131]]))
+    fault("the temperature", net, net.but(quarter=0.255), "act", "scale")
+
+
+def endings():
+    ranked = Net("float[1,6] x", CHAIN.text.partition("{")[2].rstrip("}"), "INT4", outputs="int64[1,1] label")
+    ranked = ranked.but("Add(scaled, b)", "Add(scaled, b) top, label = TopK(y, count)", count=np.int64([1]))
+    rewrite("an appended TopK", CHAIN, ranked)
+    rewrite("a scale dropped before TopK", ranked.but("TopK(y", "TopK(scaled"), ranked.but("TopK(y", "TopK(last"))
+    fault("a bias before TopK", ranked, ranked.but(b=plus(BIAS, 1, 0.05)), "label", "bias")
+    fault("a lost bias before TopK", ranked, ranked.but("TopK(y", "TopK(scaled"), "label", "bias")
+    fault("a weight before TopK", ranked, ranked.but(l=plus(LAST, (3, 2))), "label", "weights", "'last'")
+    soft = CHAIN.but("y = Add(scaled, b)", "z = Add(scaled, b) y = Softmax(z)")
+    rewrite("a shift before Softmax", soft, soft.but(b=BIAS + 1))
+    fault("a scale before Softmax", soft, soft.but(step=0.38), "y", None)
+
+
+def inputs():
+    scaled = Net("float[1,6] x", "a = Div(x, most) y = q.MultiThreshold(a, t)", "UINT8", most=255, t=(T + 20.5) / 255)
+    folded = Net("float[1,6] x", "y = q.MultiThreshold(x, t)", "UINT8", t=T + 21)
+    rewrite("folded preprocessing", scaled, folded)
+    rewrite(
+        "a tensor of bytes",
+        scaled,
+        folded.but("float[", "uint8[", "y = q.MultiThreshold(x", "a = Cast <to = 1> (x) y = q.MultiThreshold(a"),
+    )
+    fault("preprocessing rounded down", scaled, folded.but(t=T + 20), "y", None)
+
+    body = "conv = Conv <pads = [1, 1]> (x, k) act = q.MultiThreshold(conv, u) y = ReduceMean <axes = [2]> (act)"
+    free = Net("float[1,2,N] x", body, "INT3", k=K[..., 0])
+    rewrite("a free length", free, free.but(k=2 * K[..., 0], u=2 * U - 1))
+    baked = free.but(
+        "y = ReduceMean <axes = [2]> (act)", "s = ReduceSum(act, axes) y = Div(s, n)", axes=np.int64([2]), n=32
+    )
+    fault("a free length baked in", free, baked, "y", "scale")
+
+    table = Net("int64[1,3] x", "row = Gather(e, x) fc = MatMul(row, v) y = q.MultiThreshold <axis = 2> (fc, t)")
+    table = table.but(e=integers(9, -8, 8, 40, 6))
+    rewrite("an embedding", table, table.but(t=T - 0.5))
+    fault("an embedding's entry", table, table.but(e=plus(table.constants["e"], (39, 1), 3)), "row", "function")
+
+
+def hardware():
+    types = 'inputDataType = "INT4", weightDataType = "INT3", outputDataType = "UINT3", accDataType = "INT9"'
+    mvau = CHAIN.but(
+        "fc = MatMul(x, v) act = q.MultiThreshold(fc, t)", f"act = {FINN}.MVAU <MW = 6, MH = 6, {types}> (x, v, t)"
+    )
+    rewrite("an MVAU", CHAIN, mvau)
+    low, high = np.minimum(-8 * V, 7 * V).sum(axis=0).min(), np.maximum(-8 * V, 7 * V).sum(axis=0).max()
+    bits = next(n for n in range(2, 16) if -(2 ** (n - 1)) <= low and high < 2 ** (n - 1))
+    rewrite("the narrowest accumulator", CHAIN, mvau.but("INT9", f"INT{bits}"))
+    words = "accDataType", f"{low:.0f} to {high:.0f}", f"needs INT{bits}"
+    fault("a narrow accumulator", CHAIN, mvau.but("INT9", f"INT{bits - 1}"), "act", "type", *words)
+    for attribute, old, new in (("input", "INT4", "UINT4"), ("weight", "INT3", "INT2"), ("output", "UINT3", "INT3")):
+        narrow = mvau.but(f'{attribute}DataType = "{old}"', f'{attribute}DataType = "{new}"')
+        fault(
+            f"a narrow {attribute} type", CHAIN, narrow, "act", "type", f"{attribute}DataType is {new}", f"needs {old}"
+        )
+
+    types = 'inputDataType = "INT9", weightDataType = "INT9", outputDataType = "UINT3"'
+    rtl = CHAIN.but("q.MultiThreshold", f"{FINN}.rtl.Thresholding_rtl <{types}>")
+    unsorted = rtl.but(t=np.where(np.arange(6)[:, None] == 4, T[:, ::-1], T))
+    rewrite("sorted RTL rows", CHAIN, rtl)
+    rewrite("unsorted HLS rows", CHAIN, unsorted.but("rtl.Thresholding_rtl", "hls.Thresholding_hls"))
+    fault("unsorted RTL rows", CHAIN, unsorted, "act", "unsorted", "row 4")
+    narrow = rtl.but('weightDataType = "INT9"', 'weightDataType = "INT4"')
+    fault("a narrow threshold type", CHAIN, narrow, "act", "type", "its thresholds")
+
+    window = "ConvKernelDim = [2, 2], Stride = [1, 1], Dilation = [1, 1], IFMDim = [3, 3], IFMChannels = 4"
+    body = f"""window = {FINN}.ConvolutionInputGenerator <{window}, depthwise = 1, SIMD = 4> (x)
+        y = {FINN}.VVAU <Kernel = [2, 2], Channels = 4, Dim = [2, 2], PE = 4, noActivation = 1> (window, k)"""
+    depthwise = Net("float[1,3,3,4] x", body, "INT4", k=integers(10, -3, 4, 4, 1, 2, 2))
+    rewrite("folding changed on both sides", depthwise, depthwise.but("SIMD = 4", "SIMD = 2", "PE = 4", "PE = 2"))
+    fault("folding changed on one side", depthwise, depthwise.but("PE = 4", "PE = 2"), "y", "wiring", "'window'")
+
+    flat = Net(IMAGE, f"{FRONT} flat = Flatten(first) y = MatMul(flat, l)", "INT3", l=integers(11, -3, 4, 108, 4))
+    reshape = f"{FINN}.Reshape <inp_shape = [1, 3, 6, 6], out_shape = [1, 108]>"
+    rewrite("a hardware Reshape", flat, flat.but("Flatten", reshape))
+
+
+def spellings():
+    body = "fc = MatMul(x, v) s = Mul(fc, gain) relu = Relu(s) y = q.Quant <signed = 0> (relu, step, zero, four)"
+    for name, label in (("integers", "INT4"), ("floats", None)):
+        relu = Net("float[1,6] x", body, label, gain=0.113)
+        where = relu.but("relu = Relu(s)", "above = Greater(s, zero) relu = Where(above, s, zero)")
+        folded = where.but("s = Mul(fc, gain)", "s = Identity(fc)", v=V * F(0.113))
+        rewrite(f"Where for Relu, on {name}", relu, folded)
+        fault(
+            f"Where the wrong way round, on {name}", relu, where.but("(above, s, zero)", "(above, zero, s)"), "y", None
+        )
+        old = Net("float[1,6] x", f"{body.replace('y =', 'act =')} {HEAD}", label, opset=7, gain=0.113)
+        edges = [(np.arange(15) + 0.5) * 0.37 / 0.113]
+        table = f"fc = MatMul(x, v) n = q.MultiThreshold(fc, t) act = Mul(n, step) {HEAD}"
+        table = Net("float[1,6] x", table, label, opset=7, t=edges)
+        rewrite(f"opset 7, on {name}", old, table)
+    fault("a threshold at opset 7, on floats", old, table.but(t=plus(F(edges), (0, 3))), "n", "threshold")
+
+
+for family in (chains, residuals, joins, borders, pools, quantizers, attention, endings, inputs, hardware, spellings):
+    family()
+
+
+@pytest.mark.parametrize("name", REWRITES)
+def test_a_correct_rewrite_is_proved(name):
+    report = mtop.verify(*(net.model() for net in REWRITES[name]))
+    assert report.ok and report.proved, str(report)
+    assert all(layer.status == "proved" for layer in report.layers)
+    assert not any(report.unpaired.values())
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_gets_its_place_and_cause(name):
+    original, transformed, place, kind, words, channel = FAULTS[name]
+    report = mtop.verify(original.model(), transformed.model())
+    assert (report.verdict, report.proved) == ("different", False), str(report)
+    first = report.first
+    assert first.transformed in (place if isinstance(place, tuple) else [place]), str(report)
+    assert first.kind == kind if kind else first.kind != "weights", str(report)
+    assert all(word in first.cause for word in words), str(report)
+    assert channel in (None, first.channel), str(report)
+    assert (report.top1_changed or 0) <= report.differing_samples <= report.samples
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_is_found_though_no_sample_shows_it(name):
+    original, transformed = (net.model() for net in FAULTS[name][:2])
+    infos = mtop.Session(original).get_inputs()
+    zeros = [np.zeros([n if isinstance(n, int) else 32 for n in info.shape], F) for info in infos]
+    report = mtop.verify(original, transformed, zeros)
+    assert not report.ok and not report.proved, str(report)
+
+
+def test_a_false_label_outside_the_hardware_is_a_note():
+    report = mtop.verify(CHAIN.model(), set_label(CHAIN.model(), "fc", "INT4"))
+    assert (report.ok, report.proved, "'fc' is labelled INT4" in " ".join(report.notes)) == (True, True, True)
