@@ -21,6 +21,8 @@ from mtop.ops.kinds import Elementwise, Pool, Product, Rowwise
 from mtop.ops.kinds.broadcast import with_rank
 from mtop.ops.kinds.moves import PADDING
 
+_TAPS_IN_CACHE = 1 << 15
+
 
 class Operand(NamedTuple):
     """`factor * term + offset`. Both broadcast to the term, and are integers if the reader is whole."""
@@ -133,12 +135,15 @@ class Weighed(Term):
         own = np.abs(own) if absolute else own
         if windows is None:
             return [weights @ own]
-        size, groups = len(windows.kernel), self.product.groups
-        places = windows.view(np.arange(source.size).reshape(source.shape), self.shape[2:], PADDING)
-        matrices = own.reshape(groups, len(own) // groups, -1).swapaxes(1, 2)
-        taps = matrices @ weights.reshape(self.shape[0], groups, len(own) // groups, -1)
-        places = np.moveaxis(places, range(-size, 0), range(2, size + 2)).reshape(taps.shape)
-        return [_scattered(taps, places, source.size).reshape(source.shape)]
+        # One tap at a time, with the channels last. A tap reads no pixel twice, and a spare one takes the padding.
+        groups, area = self.product.groups, math.prod(source.shape[2:])
+        pixels = windows.view(np.arange(area).reshape(source.shape[2:]), self.shape[2:], area)
+        own = np.ascontiguousarray(np.moveaxis(own.reshape(groups, len(own) // groups, own.shape[1], -1), -1, 0))
+        weights = weights.reshape(self.shape[0], *own.shape[1:3], -1).swapaxes(2, 3)
+        pulled = np.zeros((*weights.shape[:2], area + 1, own.shape[3]))
+        for matrices, read in zip(own, pixels.reshape(-1, len(own)).T, strict=True):
+            pulled[:, :, read] += weights @ matrices
+        return [pulled[:, :, :area].swapaxes(2, 3).reshape(source.shape)]
 
 
 def windows_of(pool: Pool, places: Array, shape: tuple[int, ...]) -> Array:
@@ -173,9 +178,15 @@ class Maximum(Term):
 
     def reduce(self, numbers: Array, extreme: Callable[[Array, Array], Array]) -> Array:
         """`extreme(taps, present)` reduces the first axis of its arrays."""
-        windows = np.ascontiguousarray(np.moveaxis(self.windows(), -1, 0))
-        present = windows != PADDING
-        return np.stack([self.signs * extreme(self.signs * one.ravel().take(windows), present) for one in numbers])
+        windows, signs = self.windows(), np.broadcast_to(self.signs, self.shape).ravel()
+        windows, numbers = windows.reshape(self.size, -1), np.ascontiguousarray(numbers).reshape(len(numbers), -1)
+        result, step = np.empty((len(numbers), self.size)), max(1, _TAPS_IN_CACHE // windows.shape[1])
+        for some in (slice(begin, begin + step) for begin in range(0, self.size, step)):
+            picks = np.ascontiguousarray(windows[some].T)
+            present = picks != PADDING
+            for one, out in zip(numbers, result, strict=True):
+                out[some] = signs[some] * extreme(signs[some] * one.take(picks), present)
+        return result.reshape(len(numbers), *self.shape)
 
     def compute(self, *operands: Array) -> Array:
         return self.reduce(operands[0], lambda taps, present: taps.max(axis=0, where=present, initial=-np.inf))

@@ -73,7 +73,7 @@ class Baseline:
             try:
                 second = self._compare_at(reference, model, name)
             except MtopError as error:
-                second = copy.deepcopy(first)
+                second = _copy(first)
                 second.fail(
                     Difference(self.name, name, f"with inputs of shape {_shapes(reference)}", "shape", str(error))
                 )
@@ -138,7 +138,7 @@ class Baseline:
         declared = _declared_types(network, reference.assumed)
         if key not in self._reports or not self.options.keeps_runs:
             self._reports[key] = verify_pair(reference, network, bindings)
-        report = copy.deepcopy(self._reports[key])
+        report = _copy(self._reports[key])
         report.strict, report.transformed = self.options.strict, name
         _add_hardware(report, *declared)
         for a, b, bound in zip(ours, network.inputs, bindings, strict=True):
@@ -146,6 +146,12 @@ class Baseline:
         if self.inputs is not None and self._is_later and reference.generated:
             report.notes.append("the given inputs do not fit this interface, so inputs were generated")
         return report
+
+
+def _copy(report: Report) -> Report:
+    """It shares the boundaries, which nothing changes, and which may be millions of numbers."""
+    boundaries = report.first and report.first.boundaries
+    return copy.deepcopy(report, {id(boundaries): boundaries})
 
 
 def _shapes(reference: Reference) -> str:
