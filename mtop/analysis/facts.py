@@ -38,6 +38,19 @@ class Facts:
         self._known, self._expanded, self._accepts = dict(assumed or {}), expanded, accepts
         self._kinds: dict[ir.Node | None, Kind | None] = {}
         self._opaque: set[ir.Value] = set()
+        self._products: dict[ir.Value, tuple[Scaled, Scaled | None]] = {}  # each one's input and result
+
+    def assuming(self, assumed: Mapping[ir.Value, Scaled]) -> "Facts":
+        """Of the same graph. Behind the first quantizer little differs, so the two share their passes over weights."""
+        other = Facts(assumed, self._expanded, self._accepts)
+        other._products = self._products
+        return other
+
+    def _product(self, product: Product, y: ir.Value) -> Scaled | None:
+        x, known = self[product.x], self._products.get(y)
+        if known is None or not known[0].same_as(x):
+            known = self._products[y] = x, sums.of_weights(x, product, dtype_of(y))
+        return known[1]
 
     def __getitem__(self, value: ir.Value) -> Scaled:
         todo = [value]
@@ -308,10 +321,6 @@ def _rowwise(facts: Facts, op: Rowwise, y: ir.Value) -> Scaled | None:
     return found if np.isfinite(found.scale + found.bias).all() else None
 
 
-def _product(facts: Facts, product: Product, y: ir.Value) -> Scaled | None:
-    return sums.of_weights(facts[product.x], product, dtype_of(y))
-
-
 def _matrix_product(facts: Facts, product: MatrixProduct, y: ir.Value) -> Scaled | None:
     a, b = sums.matrix_factors(facts[product.a], facts[product.b])
     return None if product.length is None else sums.of_products(a, b, product.length, dtype_of(y))
@@ -321,7 +330,7 @@ _RULES: dict[type, Callable[[Facts, Any, ir.Value], Scaled | None]] = {
     Elementwise: _elementwise,
     Move: _move,
     Join: _join,
-    Product: _product,
+    Product: Facts._product,
     MatrixProduct: _matrix_product,
     Pool: lambda facts, pool, y: sums.of_pool(facts[pool.x], pool, dtype_of(y)),
     Rowwise: _rowwise,

@@ -49,6 +49,10 @@ class Scaled:
     whole: bool = False
     nan: bool = True
 
+    def same_as(self, other: "Scaled") -> bool:
+        flags_agree = (self.whole, self.nan) == (other.whole, other.nan)
+        return flags_agree and all(map(np.array_equal, self.arrays, other.arrays))
+
     @classmethod
     def of(cls, *arrays: Any, whole: bool, nan: bool) -> "Scaled":
         """From scale, bias, low, high and error."""

@@ -132,7 +132,8 @@ class Weighed(Term):
 
     def pull(self, weights: Array, absolute: bool) -> list[Array]:
         own, source, windows = self.weights(), self.operands[0].term, self.product.windows
-        own = np.abs(own) if absolute else own
+        if absolute:  # only whether a sum is 0 matters
+            own, weights = (own != 0).astype(np.float32), (weights != 0).astype(np.float32)
         if windows is None:
             return [weights @ own]
         # One tap at a time, with the channels last. A tap reads no pixel twice, and a spare one takes the padding.
@@ -140,7 +141,7 @@ class Weighed(Term):
         pixels = windows.view(np.arange(area).reshape(source.shape[2:]), self.shape[2:], area)
         own = np.ascontiguousarray(np.moveaxis(own.reshape(groups, len(own) // groups, own.shape[1], -1), -1, 0))
         weights = weights.reshape(self.shape[0], *own.shape[1:3], -1).swapaxes(2, 3)
-        pulled = np.zeros((*weights.shape[:2], area + 1, own.shape[3]))
+        pulled = np.zeros((*weights.shape[:2], area + 1, own.shape[3]), own.dtype)
         for matrices, read in zip(own, pixels.reshape(-1, len(own)).T, strict=True):
             pulled[:, :, read] += weights @ matrices
         return [pulled[:, :, :area].swapaxes(2, 3).reshape(source.shape)]

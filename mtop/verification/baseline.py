@@ -6,7 +6,6 @@ from typing import Any
 
 import onnx_ir as ir
 
-from mtop.analysis.facts import Facts
 from mtop.analysis.scaled import Scaled
 from mtop.graph.digest import graph_digest
 from mtop.graph.values import Dims, dims, dtype_of, is_numeric, name_of, show_shape
@@ -175,7 +174,7 @@ def _declared_types(network: Network, assumed: Sequence[Scaled]) -> tuple[list[T
     for value, own in zip(network.inputs, assumed, strict=True):
         stated = binding.integer_label(value)
         held[value] = assumption(value, stated) if stated and (not own.whole or own.span[1] > 2**31) else own
-    facts = Facts(held)
+    facts = network.facts.assuming(held)
     with about(network.name):
         return type_faults(network.model, facts), list(false_labels(network.model, facts))
 

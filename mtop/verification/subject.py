@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from mtop.analysis.facts import Facts
 from mtop.analysis.layers import Terms
 from mtop.analysis.scaled import Scaled, roundoff
 from mtop.analysis.terms import Cut, Input, Layer, Opaque, Term, is_cut, pull_back, upstream
@@ -80,7 +79,7 @@ class Subject:
             if value.type is not None and not is_numeric(value):
                 raise MtopError(f"{self.name}: output {value.name!r} is not a tensor of numbers")
         with about(self.name):
-            self.facts = Facts(dict(zip(network.inputs, assumed, strict=True)))
+            self.facts = network.facts.assuming(dict(zip(network.inputs, assumed, strict=True)))
             self.part = Part(network.model, network.inputs, network.outputs)
             refuse_huge_tensors(self.part)
             self.terms = Terms(self.part, self.facts)
