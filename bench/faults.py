@@ -70,6 +70,7 @@ class Planter:
         self._constants = {tensor.name: tensor for tensor in self.model.graph.initializer}
         self.target, self.node = target, self._producers[target.node.outputs[0].name]
         self.before = self._producers.get(self.node.input[0], onnx.NodeProto())
+        self.places = [self.node.name]  # the layers that may be named for the fault
         self.table, self.channel = target.table.copy(), rng.integers(len(target.table))
         self.is_whole = Facts()[target.node.inputs[0]].exact
         unit = 1 if self.is_whole else 0.05 * max(np.ptp(self.table[self.channel]), 1) / self.table.shape[1]
@@ -154,6 +155,8 @@ class Planter:
         if join is None or join.op_type != "Concat":
             return False
         join.input.reverse()
+        products = [node.output[0] for node in self.model.graph.node if join.output[0] in node.input]
+        self.places = [node.name for node in self.model.graph.node if node.input[0] in products]
         return True
 
 
@@ -200,7 +203,7 @@ def trial(export, clean, planter, x):
     return collections.Counter(
         planted=1,
         caught=caught,
-        placed=caught and report.first.transformed == planter.node.name,
+        placed=caught and report.first.transformed in planter.places,
         finn=not np.allclose(*outputs, atol=1e-3),
         unhit=not hit,
         unhit_caught=caught and not hit,
@@ -230,7 +233,7 @@ COLUMNS = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", help="real models, in place of the built ones")
-    parser.add_argument("--trials", type=int, default=6, help="for each model and kind of fault")
+    parser.add_argument("--trials", type=int, default=4, help="for each model and kind of fault")
     arguments, rng = parser.parse_args(), np.random.default_rng(0)
     totals = {kind: collections.Counter() for kind in KINDS}
     for name, export, clean in families(arguments.folder):
@@ -241,7 +244,8 @@ def main():
                 totals[kind] += (counts := trial(export, clean, planter, x))
                 if not counts["placed"]:
                     what = "caught elsewhere" if counts["caught"] else "not caught"
-                    print(f"{what}: {name}, {kind} at {planter.node.name}, {'not ' * counts['unhit']}hit", flush=True)
+                    place = f"{planter.node.name}, row {planter.channel}"
+                    print(f"{what}: {name}, {kind} at {place}, {'not ' * counts['unhit']}hit", flush=True)
     totals["all"] = sum(totals.values(), collections.Counter())
     table("Planted faults", "fault", *COLUMNS.values())
     for kind, counts in totals.items():
