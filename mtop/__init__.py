@@ -50,8 +50,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "testing":
-        return importlib.import_module("mtop.testing")
+    if name in ("finn", "testing"):
+        return importlib.import_module(f"mtop.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'mtop' has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(f"mtop.{_HOMES[name]}"), name)

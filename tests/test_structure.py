@@ -12,7 +12,19 @@ from mtop.ops.kinds.elementwise import Function, plain
 from mtop.runtime.network import Network
 from tests.helpers import ROOT, graph, ops
 
-LAYERS = ["cli", "testing", "verification", "transforms", "runtime", "native", "analysis", "ops", "graph", "kernels"]
+LAYERS = [
+    "cli",
+    "finn",
+    "testing",
+    "verification",
+    "transforms",
+    "runtime",
+    "native",
+    "analysis",
+    "ops",
+    "graph",
+    "kernels",
+]
 NOT_ON_KINDS = ("runtime/batching.py",)  # it builds protos by hand
 
 

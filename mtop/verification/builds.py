@@ -117,6 +117,10 @@ def _is_hardware(node: onnx.NodeProto) -> bool:
     return "fpgadataflow" in node.domain or node.op_type in PARTITIONS
 
 
+def is_all_hardware(graph: onnx.GraphProto) -> bool:
+    return all(map(_is_hardware, graph.node))
+
+
 def parent_of(model: ModelLike) -> Path | None:
     """The file that holds the rest of the network, if this step holds only its hardware part."""
     if not isinstance(model, str | os.PathLike):
@@ -126,7 +130,7 @@ def parent_of(model: ModelLike) -> Path | None:
     if is_whole or not os.path.isfile(path.parent / PARENT):
         return None
     with about(os.fspath(model)):
-        return path.parent / PARENT if all(map(_is_hardware, unwrap(path).graph.node)) else None
+        return path.parent / PARENT if is_all_hardware(unwrap(path).graph) else None
 
 
 def inside(parent: Path, part: Path) -> onnx.ModelProto:
