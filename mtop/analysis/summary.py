@@ -11,10 +11,24 @@ from mtop.analysis.facts import Facts
 from mtop.analysis.scaled import Scaled
 from mtop.analysis.weights import blocks, unit_of
 from mtop.graph.datatypes import bit_width, integer_range, label, smallest_datatype
-from mtop.graph.values import origin, sole_reader
+from mtop.graph.values import name_of, origin, sole_reader
 from mtop.kernels.base import Array
 from mtop.ops.finn.declared import declared
 from mtop.ops.kinds import Elementwise, MatrixProduct, Move, Product
+
+
+class Gauge(NamedTuple):
+    """Reads a layer's sums from a tensor that is `unit * sums + offset`."""
+
+    tensor: str
+    unit: Array
+    offset: Array
+    whole: bool
+
+    def sums(self, values: Array) -> Array:
+        with np.errstate(all="ignore"):
+            sums = np.where(self.unit == 0, 0.0, (values.astype(np.float64) - self.offset) / self.unit)
+        return np.rint(sums) if self.whole else sums
 
 
 class LayerSummary(NamedTuple):
@@ -28,6 +42,7 @@ class LayerSummary(NamedTuple):
     whole: bool
     needed: str | None  # the narrowest integer type that holds the sums
     declared: str | None  # the type that a hardware layer accumulates in
+    gauge: Gauge | None  # None inside a subgraph
 
 
 def labelled_inputs(model: ir.Model) -> dict[ir.Value, Scaled]:
@@ -40,23 +55,33 @@ def layer_summaries(model: ir.Model, facts: Facts) -> list[LayerSummary]:
     """One for each product that depends on the inputs, in running order."""
     running = (node for node in model.graph.all_nodes() if node.outputs and node.outputs[0].const_value is None)
     with np.errstate(all="ignore"):
-        return [_summary(op, facts) for op in map(facts.kind, running) if isinstance(op, Product | MatrixProduct)]
+        return [
+            _summary(op, facts, op.node.graph is model.graph)
+            for op in map(facts.kind, running)
+            if isinstance(op, Product | MatrixProduct)
+        ]
 
 
-def _summary(op: Product | MatrixProduct, facts: Facts) -> LayerSummary:
+def _summary(op: Product | MatrixProduct, facts: Facts, is_reachable: bool) -> LayerSummary:
+    tensor, gain, bias = op.node.outputs[0], np.ones(()), np.zeros(())
     held, weight_bits = facts[op.node.outputs[0]], None
     accumulator, datatype = _accumulator(op.node, facts)
     as_stated = _is_integers(held)
     if isinstance(op, Product):
-        weight_bits, held = _weight_bits(op), _without_bias(op, facts[op.x]) or held
+        weight_bits = _weight_bits(op)
+        if bare := _without_bias(op, facts[op.x]):
+            held, gain, bias = bare, np.asarray(op.gain), op.bias
         as_stated = _is_integers(facts[op.x]) and _is_integers(held)
     if as_stated and accumulator is not op.node.outputs[0] and not (isinstance(op, Product) and op.bias.any()):
-        held = facts[accumulator]
-    ends = (held.low, held.high) if held.whole and not as_stated else held.ideal
+        tensor, held, gain, bias = accumulator, facts[accumulator], np.ones(()), np.zeros(())
+    ends = held.ideal
+    if held.whole and not as_stated:
+        ends, gain, bias = (held.low, held.high), gain * held.scale, gain * held.bias + bias
+    gauge = Gauge(name_of(tensor), gain, bias, held.whole) if is_reachable else None
     low, high = float(ends[0].min()) + 0.0, float(ends[1].max()) + 0.0
     needed = smallest_datatype(np.array([low, 0, high])) if held.whole else None
     return LayerSummary(
-        *origin(op.node), weight_bits, low, high, held.whole, needed if integer_range(needed) else None, datatype
+        *origin(op.node), weight_bits, low, high, held.whole, needed if integer_range(needed) else None, datatype, gauge
     )
 
 

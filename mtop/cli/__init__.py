@@ -92,7 +92,9 @@ def _run(**options: Any) -> None:
 @main.command("verify")
 @click.argument("models", nargs=-1, required=True, metavar="ORIGINAL TRANSFORMED...")
 @_inputs
-@click.option("--expected", multiple=True, metavar="FILE", help="Compare each model with these saved outputs instead.")
+@click.option(
+    "--expected", multiple=True, metavar="FILE", help="Compare with saved outputs, or a context of all tensors."
+)
 @click.option("--pre", metavar="MODEL", help="Preprocessing that goes before the original, as later models have it.")
 @click.option("--json", "json_file", metavar="FILE", help="Write the report as JSON.")
 @click.option("--html", "html_file", metavar="FILE", help="Write the report as one web page.")
@@ -167,10 +169,15 @@ def _streamline(**options: Any) -> None:
 
 @main.command("inspect")
 @_model
+@_inputs
+@click.option("--json", "json_file", metavar="FILE", help="Write everything as JSON.")
 @_default_axis
-@guard(models=["model"])
+@guard(models=["model"], arrays=["inputs"], results=["json_file"])
 def _inspect(**options: Any) -> None:
-    """List inputs, outputs and threshold nodes, and flag what looks wrong."""
+    """List inputs, outputs, layers and threshold nodes, and flag what looks wrong.
+
+    With inputs, it adds the sums and the levels that they reach, and dead and saturated channels.
+    """
     from mtop.cli.inspect import inspect
 
     inspect(**options)

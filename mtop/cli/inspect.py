@@ -1,7 +1,9 @@
 """`mtop inspect`."""
 
+import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import click
 import numpy as np
@@ -10,20 +12,28 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from mtop.analysis.activations import Activation, activations
 from mtop.analysis.facts import Facts
 from mtop.analysis.summary import LayerSummary, labelled_inputs, layer_summaries
+from mtop.cli.progress import progress_bars
 from mtop.graph.datatypes import bit_width, holds, label
 from mtop.graph.load import load
 from mtop.graph.values import attribute, constant, describe, origin, show_shape
-from mtop.kernels.base import Array, MtopError, about, printable
+from mtop.kernels.base import Array, MtopError, about, printable, replacing
 from mtop.ops.axis import AmbiguousAxis
 from mtop.ops.multithreshold import ThresholdNode
 from mtop.ops.table import unsupported_ops
 from mtop.runtime.lowering import lower
+from mtop.runtime.network import Network
+from mtop.runtime.reach import reach
+from mtop.runtime.session import TensorInfo
 from mtop.verification.hardware import type_faults
+from mtop.verification.report import FORMAT_VERSION, as_plain_data
+
+Record = dict[str, Any]  # a row of a table, as the JSON has it
 
 
-def inspect(model: str, default_axis: int | None) -> None:
+def inspect(model: str, inputs: Sequence[str], json_file: str | None, default_axis: int | None) -> None:
     loaded, problems = load(model, default_axis), dict[str | None, MtopError]()
     stated = {
         node.name: attribute(node, "out_dtype") or attribute(node, "outputDataType")
@@ -37,21 +47,49 @@ def inspect(model: str, default_axis: int | None) -> None:
         for node in loaded.graph.all_nodes():
             problem = problems.get(node.name)
             if (problem is None or isinstance(problem, AmbiguousAxis)) and (threshold := ThresholdNode.of(node)):
-                rows.append(_row(threshold, ambiguous=problem is not None))
+                rows.append(_threshold(threshold, ambiguous=problem is not None))
                 flags += (f"{describe(node)}: {flag}" for flag in _flags(threshold, stated.get(origin(node)[0])))
         _make_opaque(loaded, problems)
         facts = Facts(labelled_inputs(loaded))
         flags += map(str, type_faults(loaded, facts))
-        layers = [_layer_row(layer) for layer in layer_summaries(loaded, facts) if layer.node not in problems]
-        ends = [_end("input", x) for x in loaded.graph.inputs] + [_end("output", y) for y in loaded.graph.outputs]
-        _print(["", "name", "type", "shape", "label"], ends)
-        if layers:
-            _print(["layer", "op", "weight bits", "sums", "needs", "declares"], layers)
-        if rows:
-            _print(["threshold node", "op", "axis", "from", "channels", "steps", "range"], rows)
-        click.echo("\n".join(f"! {printable(flag)}" for flag in flags) or "nothing to flag")
-        if faults := [error for error in problems.values() if not isinstance(error, AmbiguousAxis)]:
+        layers = [layer for layer in layer_summaries(loaded, facts) if layer.node not in problems]
+        found: Record = {
+            "version": FORMAT_VERSION,
+            "model": model,
+            "samples": 0,
+            "inputs": [*map(_end, loaded.graph.inputs)],
+            "outputs": [*map(_end, loaded.graph.outputs)],
+            "layers": [*map(_layer, layers)],
+            "thresholds": rows,
+            "activations": [],
+            "flags": flags,
+        }
+    if inputs:
+        network = Network.of(model, default_axis)  # first, since it refuses what cannot run
+        _add_reach(found, network, inputs, layers, activations(loaded, facts))
+    if json_file:
+        with replacing(json_file) as scratch:
+            scratch.write_text(json.dumps(as_plain_data(found), indent=2, allow_nan=False) + "\n", "utf-8")
+    _show(found)
+    if faults := [error for error in problems.values() if not isinstance(error, AmbiguousAxis)]:
+        with about(model):
             raise faults[0]
+
+
+def _add_reach(
+    found: Record,
+    network: Network,
+    inputs: Sequence[str],
+    layers: Sequence[LayerSummary],
+    quantizers: Sequence[Activation],
+) -> None:
+    with progress_bars() as advance:
+        reached = reach(network, inputs, [layer.gauge for layer in layers], quantizers, advance)
+    found["samples"] = reached.samples
+    for record, sums in zip(found["layers"], reached.sums, strict=True):
+        record["reached"] = sums and list(sums)
+    for one, usage in zip(quantizers, reached.usages, strict=True):
+        found["activations"].append({"node": one.node, "op": one.op, "levels": one.levels, **usage._asdict()})
 
 
 def _flags_of_file(model: ir.Model) -> Iterator[str]:
@@ -71,27 +109,26 @@ def _make_opaque(model: ir.Model, problems: Mapping[str | None, MtopError]) -> N
             node.domain = "malformed"
 
 
-def _layer_row(layer: LayerSummary) -> list[object]:
-    if not math.isfinite(layer.high - layer.low):
-        sums = "unbounded"
-    else:
-        sums = f"{layer.low:.0f} to {layer.high:.0f}" if layer.whole else f"real, {layer.low:g} to {layer.high:g}"
-    return [layer.node, layer.op, layer.weight_bits or "-", sums, _bits(layer.needed), _bits(layer.declared)]
+def _layer(layer: LayerSummary) -> Record:
+    return {
+        "node": layer.node,
+        "op": layer.op,
+        "weight_bits": layer.weight_bits,
+        "whole": layer.whole,
+        "sums": [layer.low, layer.high],
+        "reached": None,
+        "needs": layer.needed,
+        "declares": layer.declared,
+    }
 
 
-def _bits(datatype: str | None) -> str:
-    bits = bit_width(datatype)
-    return f"{bits} bit{'s' * (bits > 1)} ({datatype})" if bits else datatype or "-"
-
-
-def _end(role: str, value: ir.Value) -> list[object]:
-    return [
-        role,
-        value.name,
-        value.dtype.name.lower() if value.dtype else "?",
-        show_shape(value.shape),
-        label(value) or "",
-    ]
+def _end(value: ir.Value) -> Record:
+    return {
+        "name": value.name,
+        "type": value.dtype.name.lower() if value.dtype else None,
+        "shape": None if value.shape is None else TensorInfo.of(value).shape,
+        "label": label(value),
+    }
 
 
 def _true_levels(threshold: ThresholdNode) -> Array | None:
@@ -106,20 +143,21 @@ def _span(values: Array) -> str:
     return f"{float(values.min()):g} to {float(values.max()):g}"
 
 
-def _row(threshold: ThresholdNode, ambiguous: bool) -> list[object]:
+def _threshold(threshold: ThresholdNode, ambiguous: bool) -> Record:
     axis, levels = None if ambiguous else threshold.axis(), _true_levels(threshold)
     name, op = origin(threshold.node)
     source = "ambiguous" if ambiguous else "the shape at run time" if axis is None else axis.source
     source = source if op == "MultiThreshold" else "hardware layers are channels-last"
-    number = "any" if threshold.table_shape[0] == 1 else "?" if axis is None else axis.number
-    return [
-        name,
-        op,
-        number,
-        source,
-        *("?" if n is None else n for n in threshold.table_shape),
-        "?" if levels is None else _span(levels),
-    ]
+    channels, steps = threshold.table_shape
+    return {
+        "node": name,
+        "op": op,
+        "axis": None if channels == 1 or axis is None else axis.number,
+        "axis_from": source,
+        "channels": channels,
+        "steps": steps,
+        "range": None if levels is None else [float(levels.min()), float(levels.max())],
+    }
 
 
 def _flags(threshold: ThresholdNode, stated: str | None) -> Iterator[str]:
@@ -138,9 +176,69 @@ def _flags(threshold: ThresholdNode, stated: str | None) -> Iterator[str]:
             yield f"false datatype label: it says {text}, but the output runs from {_span(levels)}"
 
 
-def _print(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    table = Table(*headers, box=None, pad_edge=False)
+def _show(found: Record) -> None:
+    _print([_end_row(role, end) for role in ("input", "output") for end in found[f"{role}s"]])
+    _print([_layer_row(layer, bool(found["samples"])) for layer in found["layers"]])
+    _print([*map(_threshold_row, found["thresholds"])])
+    _print([*map(_activation_row, found["activations"])])
+    if found["samples"]:
+        click.echo(f"ran {found['samples']:,} sample{'s' * (found['samples'] > 1)}")
+    click.echo("\n".join(f"! {printable(flag)}" for flag in found["flags"]) or "nothing to flag")
+
+
+def _end_row(role: str, end: Record) -> Record:
+    shape = show_shape(end["shape"])
+    return {"": role, "name": end["name"], "type": end["type"], "shape": shape, "label": end["label"] or ""}
+
+
+def _layer_row(layer: Record, has_run: bool) -> Record:
+    row = {"layer": layer["node"], "op": layer["op"], "weight bits": layer["weight_bits"] or "-"}
+    row["sums"] = _sums(layer["sums"], layer["whole"])
+    if has_run:
+        row["reached"] = _sums(layer["reached"], layer["whole"]) if layer["reached"] else "-"
+    return row | {"needs": _bits(layer["needs"]), "declares": _bits(layer["declares"])}
+
+
+def _sums(ends: Sequence[float], whole: bool) -> str:
+    low, high = ends
+    if not math.isfinite(high - low):
+        return "unbounded"
+    return f"{low:.0f} to {high:.0f}" if whole else f"real, {low:g} to {high:g}"
+
+
+def _bits(datatype: str | None) -> str:
+    bits = bit_width(datatype)
+    return f"{bits} bit{'s' * (bits > 1)} ({datatype})" if bits else datatype or "-"
+
+
+def _threshold_row(node: Record) -> Record:
+    return {
+        "threshold node": node["node"],
+        "op": node["op"],
+        "axis": "any" if node["channels"] == 1 else node["axis"],
+        "from": node["axis_from"],
+        "channels": node["channels"],
+        "steps": node["steps"],
+        "range": node["range"] and _span(np.array(node["range"])),
+    }
+
+
+def _activation_row(node: Record) -> Record:
+    return {
+        "activation": node["node"],
+        "op": node["op"],
+        "levels used": f"{len(node['used'])} of {node['levels']}",
+        "at top": f"{node['at_top']:.1%}",
+        "channels": node["channels"],
+        **{key: None if node[key] is None else len(node[key]) for key in ("dead", "saturated")},
+    }
+
+
+def _print(rows: Sequence[Record]) -> None:
+    if not rows:
+        return
+    table = Table(*rows[0], box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*(Text(printable(str(cell))) for cell in row))
+        table.add_row(*(Text("?" if cell is None else printable(str(cell))) for cell in row.values()))
     Console(width=10_000).print(table, end="\n\n")  # never cut a name short
     click.echo()

@@ -19,7 +19,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from mtop.kernels.base import Array, MtopError, about, replacing
+from mtop.kernels.base import Array, DType, MtopError, about, replacing
 
 ArraysLike = Any  # an array, a list or dict of arrays, a path, or a list of paths
 
@@ -69,6 +69,15 @@ def read_one_array(path: str | os.PathLike[str]) -> Any:
         return next(iter(found.values())) if isinstance(found, dict) else found
 
 
+def read_named(source: ArraysLike) -> Mapping[str, Any] | None:
+    """The arrays of a dict or of one `.npz`, by name. None for any other source."""
+    paths = source if isinstance(source, list | tuple) else [source]
+    if len(paths) == 1 and files_name(paths) and Path(paths[0]).suffix.lower() == ".npz":
+        with about(os.fspath(paths[0])):
+            source = _read(Path(paths[0]))
+    return source if isinstance(source, Mapping) else None
+
+
 def files_name(source: ArraysLike) -> str | None:
     """What to call the file or files that arrays came from, if they did."""
     paths = source if isinstance(source, list | tuple) else [source]
@@ -89,6 +98,7 @@ def _read(path: Path) -> Any:
             return {
                 key: _mapped(path, loaded.zip, member) if member.file_size > _LARGEST_UNMAPPED_BYTES else loaded[key]
                 for key, member in members.items()
+                if not _is_placeholder(key, loaded.zip, member)
             }
     except OSError as error:
         raise MtopError(f"cannot read the file: {error.strerror or error}") from error
@@ -133,12 +143,24 @@ def _text_rows(path: Path) -> Array:
     return rows
 
 
+def _header(entry: IO[bytes]) -> tuple[tuple[int, ...], bool, DType]:
+    first_version = np.lib.format.read_magic(entry) == (1, 0)
+    return (np.lib.format.read_array_header_1_0 if first_version else np.lib.format.read_array_header_2_0)(entry)
+
+
+def _is_placeholder(key: str, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bool:
+    """A context that FINN saved holds a pickled None under the empty name, and under `<partition>_`."""
+    if key and not key.endswith("_"):
+        return False
+    with archive.open(member) as entry:
+        shape, _, dtype = _header(entry)
+    return dtype.hasobject and not shape
+
+
 def _mapped(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:
     """Map an array of an `.npz`: in place if it is stored, else from an unpacked copy in a nameless file."""
     with archive.open(member) as entry, contextlib.ExitStack() as stack:
-        first_version = np.lib.format.read_magic(entry) == (1, 0)
-        read_header = np.lib.format.read_array_header_1_0 if first_version else np.lib.format.read_array_header_2_0
-        shape, fortran, dtype = read_header(entry)
+        shape, fortran, dtype = _header(entry)
         if dtype.hasobject:
             raise ValueError("it holds Python objects")
         if entry.tell() + math.prod(shape) * dtype.itemsize > member.file_size:

@@ -1,5 +1,6 @@
 """`mtop.verify`: one graph, a chain of them, a build folder, or saved outputs."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 
@@ -10,6 +11,7 @@ from mtop.runtime.files import ArraysLike
 from mtop.verification import builds
 from mtop.verification.builds import Stage
 from mtop.verification.chain import Chain, as_whole, summarised, with_pre
+from mtop.verification.contexts import verify_context
 from mtop.verification.goldens import verify_goldens
 from mtop.verification.reference import Options, Progress
 from mtop.verification.report import Report
@@ -38,6 +40,7 @@ def verify(
         transformed: One model, or a chain of them: a list, or a folder such as FINN's `intermediate_models`.
         inputs: Samples, as an array, a list or dict of arrays, or a file. By default they are generated.
         expected: Saved outputs for `inputs`. Each model is then compared with those, and nothing is proved.
+            A dict or `.npz` of all tensors by name brings its own inputs, and each node is judged on its own.
         pre: Preprocessing that goes before the original, and that the other models have folded in.
         samples: How many inputs to generate. By default 100, and fewer for a very large model.
         seed: For the generated inputs, and the random points of the proof.
@@ -78,6 +81,11 @@ def _against_saved_outputs(
 
     def check(stage: Stage) -> Report:
         model = with_pre(pre, stage.model) if pre is not None and stage is stages[0] else as_whole(stage, in_parents)
-        return verify_goldens(model, stage.name("model"), inputs, expected, options)
+        name, forms = stage.name("model"), [model]
+        if not in_parents and pre is None:  # FINN saves the run of a hardware part inside its parent
+            with contextlib.suppress(MtopError):
+                forms.append(as_whole(stage, True))
+        report = verify_context(forms, name, inputs, expected, options)
+        return verify_goldens(model, name, inputs, expected, options) if report is None else report
 
     return summarised(stages, check, "the expected outputs")

@@ -32,7 +32,7 @@ def verify_goldens(model: ModelLike, name: str, inputs: ArraysLike, expected: Ar
         changed = None
         for k, found in enumerate(stacks):
             with about(saved):
-                golden = _by_sample(goldens[k], samples.count, found.shape[1:])
+                golden = by_sample(goldens[k], samples.count, found.shape[1:])
             if not total.samples:
                 whole = {golden.dtype.kind, found.dtype.kind} != {"f"}
                 tolerances.append(Tolerance.of(golden[:8], whole, options.atol, options.rtol))
@@ -56,7 +56,7 @@ def verify_goldens(model: ModelLike, name: str, inputs: ArraysLike, expected: Ar
     return report
 
 
-def _by_sample(golden: Array, count: int, shape: tuple[int, ...]) -> Array:
+def by_sample(golden: Array, count: int, shape: tuple[int, ...]) -> Array:
     """Saved outputs as (samples, ...). A shape that is wrong within each sample is left for the comparison."""
     if count == 1:
         return golden[None]

@@ -43,6 +43,22 @@ class Output:
 
 
 @dataclass
+class Tensor:
+    """A tensor of a saved run, against what its node makes of its saved inputs."""
+
+    name: str
+    node: str
+    elements: int
+    differing: int
+    largest_difference: float
+    ok: bool
+
+    def summary(self) -> str:
+        amount = f"{self.differing:,} of {_counted(self.elements, 'element')}, by up to {self.largest_difference:.3g}"
+        return f"{self.name} from {self.node}: {amount}"
+
+
+@dataclass
 class Difference:
     """The first fault or, without one, the first rounding flip. `sample` is None if only analysis found it."""
 
@@ -98,6 +114,7 @@ class Report:
     tested: list[str] = field(default_factory=list)  # what could not be proved
     near_boundaries: int = 0
     changes: list[str] = field(default_factory=list)  # of the interface
+    tensors: list[Tensor] = field(default_factory=list)  # of a saved run
     strict: bool = False
     saved_input: str | None = None  # where the command line put `failing_input`
     failing_input: dict[str, Array] | None = field(default=None, repr=False)
@@ -166,9 +183,16 @@ class Report:
             rows.append(
                 ("layers", f"{len(self.layers)} paired, {sum(layer.proved for layer in self.layers)} proved{reached}")
             )
+        rows += self._tensor_rows()
         rows += [("unpaired", f"{_some(names)} in the {side} graph") for side, names in self.unpaired.items() if names]
         rows += [("interface", change) for change in self.changes if len(self.steps) < 2]
         return [*rows, ("inputs", self.inputs), *(("note", note) for note in self.notes)]
+
+    def _tensor_rows(self) -> list[tuple[str, str]]:
+        unequal = [tensor for tensor in self.tensors if tensor.differing]
+        total = f"{len(self.tensors)} compared on their nodes' saved inputs, {len(self.tensors) - len(unequal)} equal"
+        rows = [("close" if tensor.ok else "differs", tensor.summary()) for tensor in unequal]
+        return [("tensors", total), *rows] if self.tensors else []
 
     def step_rows(self) -> list[tuple[str, str]]:
         """A line for each step of a chain."""
@@ -196,7 +220,7 @@ class Report:
         """Plain data. A number that is not finite becomes None."""
         data = dataclasses.asdict(dataclasses.replace(self, failing_input=None))
         del data["failing_input"]
-        return {"version": FORMAT_VERSION, "ok": self.ok, **_finite(data)}
+        return {"version": FORMAT_VERSION, "ok": self.ok, **as_plain_data(data)}
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n"
@@ -223,9 +247,9 @@ def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4)
 
 
-def _finite(data: Any) -> Any:
+def as_plain_data(data: Any) -> Any:
     if isinstance(data, dict):
-        return {key: _finite(item) for key, item in data.items()}
+        return {key: as_plain_data(item) for key, item in data.items()}
     if isinstance(data, list):
-        return [_finite(item) for item in data]
+        return [as_plain_data(item) for item in data]
     return None if isinstance(data, float) and not math.isfinite(data) else data

@@ -51,13 +51,13 @@ def every_sum(levels, weights):
 )
 def test_the_sums_are_those_that_can_occur(model, bits, sums, needed):
     (layer,) = summaries(model)
-    assert layer[2:] == (bits, sums.min(), sums.max(), True, needed, None)
+    assert layer[2:-1] == (bits, sums.min(), sums.max(), True, needed, None)
 
 
 def test_a_real_layer_needs_no_width():
     first, second = summaries(dense("a = MatMul(x, w) b2 = Clip(a, zero, s) v = Exp(w) y = Gemm <transB = 1> (b2, v)"))
-    assert first[2:] == (3, -np.inf, np.inf, False, None, None)
-    assert second[2:] == (None, 0, pytest.approx(0.3 * np.exp(W).sum(axis=1).max()), False, None, None)
+    assert first[2:-1] == (3, -np.inf, np.inf, False, None, None)
+    assert second[2:-1] == (None, 0, pytest.approx(0.3 * np.exp(W).sum(axis=1).max()), False, None, None)
 
 
 def test_every_form_of_a_network_has_the_same_sums():

@@ -3,6 +3,7 @@
 import importlib
 from pathlib import Path
 
+import numpy as np
 import pytest
 from qonnx.core.modelwrapper import ModelWrapper
 from qonnx.custom_op.registry import getCustomOp
@@ -13,7 +14,7 @@ from bench import finn_plus
 from mtop.finn import step_streamline, step_verify
 from tests.finn.builder import Config, build, reports, step_break
 from tests.ops.finn.test_finn_plus import build_folder, pytestmark  # noqa: F401
-from tests.transforms.exports import KINDS, Export
+from tests.transforms.exports import KINDS, Export, samples
 
 
 def step_convert_to_hw(model, cfg):
@@ -47,3 +48,19 @@ def test_a_partition_without_its_parent_says_what_to_set(tmp_path):
     cfg = Config(str(tmp_path), [*TO_PARTITION, step_verify], save_intermediate_models=False)
     with pytest.raises(mtop.MtopError, match="set save_intermediate_models"):
         build(export, cfg)
+
+
+def test_a_context_of_the_parent_names_a_tensor_in_the_partition(cli):
+    export = KINDS["residual"](exact=True)
+    part = build(export, Config("out", TO_PARTITION))
+    parent = ModelWrapper("out/intermediate_models/dataflow_parent.onnx")
+    (node,) = parent.get_nodes_by_op_type("StreamingDataflowPartition")
+    getCustomOp(node).set_nodeattr("return_full_exec_context", 1)
+    execute = importlib.import_module("finn.core.onnx_exec").execute_onnx
+    run = execute(parent, {parent.graph.input[0].name: samples(export)[0]}, True)
+    np.savez("run.npz", **run)
+    command = ["verify", "out/intermediate_models/step_create_dataflow_partition.onnx", "--expected", "run.npz"]
+    assert "not in the saved run" not in cli(*command).output
+    name = next(key for key in run if key.endswith("_" + part.get_nodes_by_op_type("MVAU")[0].output[0]))
+    np.savez("run.npz", **run | {name: run[name] + 1})
+    assert f"first at   tensor {name}," in cli(*command, status=1).output
