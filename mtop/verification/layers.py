@@ -13,7 +13,7 @@ from mtop.verification.noise import noise_of
 from mtop.verification.proof.findings import Findings
 from mtop.verification.proof.matching import Pairing, Status
 from mtop.verification.sampling import Flip, Flips, Tally
-from mtop.verification.subject import Levels, flat_rows
+from mtop.verification.subject import Levels, flat_rows, has_numbered_levels
 
 _MOST_FLIPS, _FEWEST_FLIPS = (
     0.001,
@@ -90,7 +90,7 @@ class PairedLayers:
             np.concatenate([flat_rows(layer)[found.theirs if layer is self.b else found.ours] for found in self.flips])
         )
         if (stairs := layer.curve.stairs) is None:
-            return int(len(rows) * Levels.of(layer).steps)
+            return int(len(rows) * min(Levels.of(layer).steps, 2.0**32))  # float32 has no more numbers
         if not layer.curve.whole:
             return int(stairs.jumps[rows].sum())
         which, edge = np.nonzero(np.isfinite(stairs.edges[rows]))
@@ -113,7 +113,7 @@ class PairedLayers:
             self.a.name,
             self.b.name,
             channels=len(reached),
-            levels=int(Levels.of(self.a).steps) + 1 if self.a.held.whole else self._most_levels(),
+            levels=int(Levels.of(self.a).steps) + 1 if has_numbered_levels(self.a) else self._most_levels(),
             elements=self.elements * self.tally.samples,
             coverage=float(reached.mean()) if reached.size else 0.0,
             probed=covered / self.elements,

@@ -1,5 +1,6 @@
 """Verify one graph against a reference: prove, sample, conclude."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -38,7 +39,6 @@ class _Pair:
         self.ends = [Ends.of(*endings) for endings in zip(self.a.endings, self.b.endings, strict=False)]
         self.tolerances = [self._tolerances(ends) for ends in self.ends]
         self._pilot: list[Run] = []
-        self._lessons: list[Lesson] = []
 
     def _tolerances(self, ends: Ends) -> tuple[Tolerance, Tolerance]:
         sides = (self.a, ends.ours.output), (self.b, ends.theirs.output)
@@ -60,8 +60,8 @@ class _Pair:
         varies = len(expected) < 2 or (expected != expected[:1]).any()
         return float(np.isclose(expected, pairing.found(theirs), 1e-5, 0, True).mean()) * varies
 
-    def _attempt(self, bypassed: frozenset[Cut]) -> Findings:
-        original = self.reference.original(bypassed, self._lessons)
+    def _attempt(self, lessons: Sequence[Lesson], magnified: bool, bypassed: frozenset[Cut] = frozenset()) -> Findings:
+        original = self.reference.original(bypassed, lessons, magnified)
         values = [original.side.variables.of(self.a.terms.real(value)) for value in self.a.network.inputs]
         inputs = [
             binding.arranged(x.reshape(ROUNDS, *x.shape[1:])) for binding, x in zip(self.bindings, values, strict=True)
@@ -72,14 +72,21 @@ class _Pair:
             proof, self.ends, [prove_output(original.side, proof.side, ends, allowed[1]) for ends, allowed in outputs]
         )
 
-    def _prove(self) -> Findings:
-        findings = self._attempt(frozenset())
+    def _learn(self, magnified: bool) -> tuple[Findings, list[Lesson]]:
+        lessons: list[Lesson] = []
+        findings = self._attempt(lessons, magnified)
         for _ in range(_MOST_RETRIES):
-            if findings.proved or not (lessons := list(lessons_of(findings.proof))):
+            if findings.proved or not (more := list(lessons_of(findings.proof))):
                 break
-            self._lessons += lessons
-            findings = self._attempt(frozenset())
-        return with_lone_layers_bypassed(findings, self._attempt)
+            lessons += more
+            findings = self._attempt(lessons, magnified)
+        return findings, lessons
+
+    def _prove(self) -> Findings:
+        findings, lessons = self._learn(magnified=False)
+        if findings.proved and (self.a.mixes_unbounded or self.b.mixes_unbounded):
+            return dataclasses.replace(findings, fails_when_large=not self._learn(magnified=True)[0].proved)
+        return with_lone_layers_bypassed(findings, functools.partial(self._attempt, lessons, False))
 
     def _sample(self, sampler: Sampler) -> Tally:
         reference, options = self.reference, self.reference.options

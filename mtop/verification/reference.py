@@ -110,6 +110,10 @@ class Reference:
     def _original(self) -> Original:
         return Original(self.subject, self.options.seed)
 
-    def original(self, bypassed: frozenset[Cut], lessons: Sequence[Lesson]) -> Original:
+    def original(self, bypassed: frozenset[Cut], lessons: Sequence[Lesson], magnified: bool) -> Original:
         own = bypassed.intersection(self.subject.cuts)
-        return Original(self.subject, self.options.seed, own, lessons) if own or lessons else self._original
+        return (
+            Original(self.subject, self.options.seed, own, lessons, magnified)
+            if own or lessons or magnified
+            else self._original
+        )

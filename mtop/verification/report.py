@@ -161,7 +161,7 @@ class Report:
         if unrun := sum(step.reason is not None for step in self.steps):
             return f"{unrun} of {_counted(len(self.steps), 'step')} could not run, and no other differs"
         if unpaired := [name for names in self.unpaired.values() for name in names]:
-            return f"not proved: {_some(unpaired)} could not be matched, though {total} show no difference"
+            return f"not proved: {_some(unpaired)} could not be matched, though no difference shows in {total}"
         return f"not proved, and the outputs never varied over {total}, so nothing was shown; pass real inputs"
 
     def rows(self) -> list[tuple[str, str]]:

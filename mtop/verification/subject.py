@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from mtop.analysis.layers import Terms
 from mtop.analysis.scaled import Scaled, roundoff
-from mtop.analysis.terms import Cut, Input, Layer, Opaque, Term, is_cut, pull_back, upstream
+from mtop.analysis.terms import Cut, Input, Layer, Multiplied, Opaque, Term, is_cut, pull_back, upstream
 from mtop.graph.datatypes import integer_range
 from mtop.graph.part import Part
 from mtop.graph.values import dtype_of, is_numeric, name_of
@@ -99,6 +99,17 @@ class Subject:
         return max([2.0**-24, *(roundoff(dtype_of(value)) for value in values)])
 
     @cached
+    def mixes_unbounded(self) -> bool:
+        """Whether some polynomial has unbounded elements in a product, or beside those of another cut."""
+        roots = [operand.term for cut in self.cuts for operand in cut.operands]
+        for root in (*roots, *(self.terms[value] for value in self.network.outputs)):
+            terms = upstream([root], is_cut)
+            unbounded = any(is_cut(term) and np.isinf(term.held.high - term.held.low).any() for term in terms)
+            if unbounded and sum(isinstance(term, Cut | Multiplied) for term in terms) > 1:
+                return True
+        return False
+
+    @cached
     def _live(self) -> dict[Term, Array]:
         ends: dict[Term, Array] = {}
         for value in self.network.outputs:
@@ -166,3 +177,8 @@ class Levels(NamedTuple):
     @property
     def steps(self) -> float:
         return self.highest - self.lowest
+
+
+def has_numbered_levels(layer: Layer) -> bool:
+    """Whether they can be counted from the lowest. Round on a float input has no lowest."""
+    return layer.held.whole and math.isfinite(Levels.of(layer).steps)

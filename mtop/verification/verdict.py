@@ -21,7 +21,7 @@ from mtop.verification.proof.findings import Departure, Findings
 from mtop.verification.proof.matching import Pairing, Status, is_elementwise
 from mtop.verification.report import Difference, Output, Report
 from mtop.verification.sampling import Flip, Sampler, Tally
-from mtop.verification.subject import Levels, flat_rows, quantizes
+from mtop.verification.subject import Levels, flat_rows, has_numbered_levels, quantizes
 
 
 @dataclass
@@ -109,6 +109,8 @@ class _Judge:
         findings = self._findings
         if findings.proved:
             return []
+        if findings.fails_when_large:
+            return ["very large values"]
         failed = {found.b for found in findings.failed} | findings.unpaired
         names = [cut.name for one in (findings.b, findings.a) for cut in one.cuts if cut in failed]
         outputs = zip(self._evidence.ends, findings.outputs, strict=True)
@@ -274,7 +276,12 @@ class _Judge:
         assert isinstance(a, terms.Layer) and isinstance(b, terms.Layer)
         first = Difference(a.name, b.name, "", why.kind, why.text, self._layer_of(pairing), flip.sample, channel)
         first.detail = f"channel {channel}" if flip.sample is None else f"sample {flip.sample}, channel {channel}"
-        if flip.ours != flip.theirs and a.curve.is_stepped and a.held.whole and np.isfinite(flip.ours + flip.theirs):
+        if (
+            flip.ours != flip.theirs
+            and a.curve.is_stepped
+            and has_numbered_levels(a)
+            and np.isfinite(flip.ours + flip.theirs)
+        ):
             first.levels = [round(number - Levels.of(a).lowest) for number in (flip.ours, flip.theirs)]
             first.detail += ": level {} against {}".format(*first.levels)
         found = (

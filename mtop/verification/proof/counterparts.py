@@ -8,7 +8,7 @@ import numpy as np
 from mtop.analysis.terms import Cut, Layer, OfRows
 from mtop.kernels.base import Array
 from mtop.verification.proof.matching import Pairing, Side, Status, is_elementwise
-from mtop.verification.subject import Levels
+from mtop.verification.subject import Levels, has_numbered_levels
 
 CONVINCING = 0.9  # a likeness
 _MOST_PERMUTED_AXES = 5
@@ -53,7 +53,7 @@ def counterpart(
         some = np.random.default_rng(0).permutation(len(left))[:_SCORED_ELEMENTS]
         cosines = ours.cosines(left[some], theirs, right[some])
         found = Pairing(a, b, left, right, Status.OTHER_ROOT, likeness=float(np.median(np.abs(cosines))))
-        if isinstance(a, Layer) and isinstance(b, Layer) and a.held.whole and b.held.whole:
+        if isinstance(a, Layer) and isinstance(b, Layer) and has_numbered_levels(a) and has_numbered_levels(b):
             found.offset = Levels.of(b).lowest - Levels.of(a).lowest
         agreeing = agreement(found) if has_levels else 0.0
         score = found.likeness + agreeing + free[left].mean()

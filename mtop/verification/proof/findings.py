@@ -39,6 +39,7 @@ class Findings:
     ends: Sequence[Ends]
     outputs: Sequence[OutputProof]
     departure: Departure | None = None
+    fails_when_large: bool = False  # whether the sums agree only while unbounded elements are small
 
     @property
     def a(self) -> Subject:
@@ -69,7 +70,8 @@ class Findings:
     @cached
     def proved(self) -> bool:
         same_count = len(self.a.endings) == len(self.b.endings)
-        return same_count and not self.departure and not self.failed and all(output.proved for output in self.outputs)
+        fails = self.departure or self.failed or self.fails_when_large
+        return same_count and not fails and all(output.proved for output in self.outputs)
 
     def is_pair(self, found: Pairing) -> bool:
         """Whether there is evidence that these elements are counterparts."""
@@ -80,7 +82,7 @@ class Findings:
     @cached
     def unpaired(self) -> set[Cut]:
         """The cuts of either graph that change something, and lack a partner for it."""
-        if self.proved:
+        if self.proved or self.fails_when_large:
             return set()
         covered = {cut: self.proof.outcomes[cut].settled.copy() for cut in self.b.cuts}
         for cut in self.a.cuts:

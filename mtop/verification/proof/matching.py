@@ -10,7 +10,7 @@ import numpy as np
 from mtop.analysis.terms import Cut, Layer, OfRows
 from mtop.graph.digest import same_op
 from mtop.kernels.base import Array
-from mtop.verification.proof.fingerprints import EXACT, Fingerprints, Relation
+from mtop.verification.proof.fingerprints import EXACT, ROUNDS, Fingerprints, Relation
 from mtop.verification.proof.functions import Comparison, Groups, compare
 from mtop.verification.proof.variables import Variables
 from mtop.verification.subject import Subject, flat_rows
@@ -177,12 +177,12 @@ def _same_as_a_whole(old: Side, a: Cut, new: Side, b: Cut) -> bool:
     if None in nodes or a.value.index() != b.value.index() or shapes[0] != shapes[1] or not same_op(*nodes):
         return False
     for left, right in zip(a.operands, b.operands, strict=True):
-        x, y = old.variables.of(left), new.variables.of(right)
+        x, y = old.variables.of(left).reshape(ROUNDS, -1), new.variables.of(right).reshape(ROUNDS, -1)
         slack = tolerance(old, new, left.term.held.whole and right.term.held.whole)
         with np.errstate(invalid="ignore"):
             # Round 0 shows the biases, so it is held to its own size. Scales may round even where sums are whole.
             sizes = np.vstack([np.abs(x[:1]), np.broadcast_to(np.abs(x).max(axis=0), x[1:].shape)])
-            ours, theirs = Fingerprints(x.reshape(len(x), -1)), Fingerprints(y.reshape(len(y), -1))
+            ours, theirs = Fingerprints(x), Fingerprints(y)
             varying = np.flatnonzero(ours.varies & theirs.varies)
             close = (x == y) | (np.abs(x - y) <= tolerance(old, new, False) * sizes + EXACT * sizes.max(axis=0))
         if not close.all() or not ours.agree(varying, theirs, varying, slack).all():

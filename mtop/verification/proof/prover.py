@@ -45,8 +45,8 @@ class Lesson(NamedTuple):
 class _Walk:
     """Goes through the cuts of one graph in order."""
 
-    def __init__(self, subject: Subject, seed: Sequence[int], bypassed: Collection[Cut]) -> None:
-        self.side, self.bypassed = Side(subject, Variables(seed)), bypassed
+    def __init__(self, subject: Subject, variables: Variables, bypassed: Collection[Cut]) -> None:
+        self.side, self.bypassed = Side(subject, variables), bypassed
         self.outcomes: dict[Cut, Outcome] = {}
 
     def _start(self, cut: Cut) -> tuple[Outcome, Array, Array]:
@@ -77,9 +77,14 @@ class Original(_Walk):
     """The original's variables. Elements that are provably the same share one."""
 
     def __init__(
-        self, subject: Subject, seed: int, bypassed: Collection[Cut] = (), lessons: Sequence[Lesson] = ()
+        self,
+        subject: Subject,
+        seed: int,
+        bypassed: Collection[Cut] = (),
+        lessons: Sequence[Lesson] = (),
+        magnified: bool = False,
     ) -> None:
-        super().__init__(subject, [seed, 0], bypassed)
+        super().__init__(subject, Variables([seed, 0], magnified), bypassed)
         self.readers: dict[Cut, list[Cut]] = {}
         self.order = {cut: k for k, cut in enumerate(subject.cuts)}
         for term in subject.terms.inputs:
@@ -124,7 +129,7 @@ class Proof(_Walk):
         seed: int,
         bypassed: Collection[Cut] = (),
     ) -> None:
-        super().__init__(subject, [seed, 1], bypassed)
+        super().__init__(subject, Variables([seed, 1], original.side.variables.magnified), bypassed)
         self.original, self._agreement = original, agreement
         self.claimed: dict[Cut, Array] = {}  # which of the original's elements have a partner
         for ours, theirs, values in zip(original.side.subject.terms.inputs, subject.terms.inputs, inputs, strict=True):

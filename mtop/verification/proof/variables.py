@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mtop.analysis.terms import Constant, Cut, Layer, Maximum, OfRows, Operand, Term, evaluate
+from mtop.analysis.terms import Constant, Cut, Input, Layer, Maximum, OfRows, Operand, Term, evaluate
 from mtop.kernels.base import Array
 from mtop.verification.proof.fingerprints import ROUNDS, Fingerprints, generic_maximum
 from mtop.verification.subject import flat_rows
@@ -59,10 +59,13 @@ def probes_of(layer: Layer) -> Array:
 
 
 class Variables:
-    """Those of one graph. Each cut's numbers are (rounds, elements)."""
+    """Those of one graph. Each cut's numbers are (rounds, elements).
 
-    def __init__(self, seed: Sequence[int]) -> None:
-        self._rng = np.random.default_rng(seed)
+    Elements without bounds are about 1 in size. With `magnified` they are huge, so that their least weight shows.
+    """
+
+    def __init__(self, seed: Sequence[int], magnified: bool) -> None:
+        self._rng, self.magnified = np.random.default_rng(seed), magnified
         self._numbers: dict[Term, Array] = {}
         self._kept: collections.OrderedDict[Term, Fingerprints] = collections.OrderedDict()
 
@@ -80,6 +83,8 @@ class Variables:
         with np.errstate(all="ignore"):
             span = np.where(np.isfinite(held.high - held.low) & (held.high > held.low), held.high - held.low, 1)
             unit = 2.0 ** np.clip(np.ceil(np.log2(span)), -60, 30) / _DRAWS
+            if self.magnified:
+                unit = np.where(np.isinf(held.high - held.low), 2.0 ** (16 if isinstance(cut, Input) else 46), unit)
             zero = np.clip(np.nan_to_num(-held.bias / held.scale), held.low - 4 * span, held.high + 4 * span)
         draws = self._rng.integers(-_DRAWS, _DRAWS, (ROUNDS, *cut.shape), np.int16)
         draws[0] = 0
