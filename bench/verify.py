@@ -18,9 +18,9 @@ BUILD_STEPS = 25
 
 
 def seconds(function, repeats=2):
-    """The least processor time of a few calls."""
+    """The least processor time of a few calls. A long one is not repeated."""
     times = []
-    for _ in range(repeats):
+    while len(times) < repeats and sum(times) < 10:
         start = time.process_time()
         function()
         times.append(time.process_time() - start)

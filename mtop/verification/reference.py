@@ -92,17 +92,26 @@ class Reference:
                 self._runs[begin], self._room = found, self._room - found.nbytes
         return found
 
-    @cached
-    def pilot(self) -> list[tuple[list[Array], Run]]:
-        """The first few samples, with their inputs."""
+    def _first_runs(self) -> Iterator[tuple[list[Array], Run]]:
         count = min(self.source.count, max(2, min(_PILOT_SAMPLES, _PILOT_ELEMENTS // self._elements)))
         step = min(self.runner.chunk, count)
         with on_generated_inputs(self.generated is not None):
-            chunks = [self.source.take(begin, min(begin + step, count)) for begin in range(0, count, step)]
-            return [(inputs, self.runner.run(inputs)) for inputs in chunks]
+            for begin in range(0, count, step):
+                inputs = self.source.take(begin, min(begin + step, count))
+                yield inputs, self.runner.run(inputs)
+
+    @cached
+    def pilot(self) -> list[tuple[list[Array], Run]]:
+        """The first few samples, with their inputs."""
+        return list(self._first_runs())
+
+    @cached
+    def _first_outputs(self) -> list[dict[ir.Value, Array]]:
+        """The pilot without its levels, which are large, and which a proof that succeeds never asks for."""
+        return [run.tensors for _, run in self._first_runs()]
 
     def tolerance(self, value: ir.Value, exact: bool) -> Tolerance:
-        stacks = [run.tensors[value] for _, run in self.pilot]
+        stacks = [tensors[value] for tensors in self._first_outputs]
         first = np.concatenate([stack for stack in stacks if stack.shape[1:] == stacks[0].shape[1:]])
         return Tolerance.of(first, exact, self.options.atol, self.options.rtol)
 
