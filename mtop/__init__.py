@@ -1,4 +1,4 @@
-"""Run, transform and verify QONNX and FINN networks with a native MultiThreshold op."""
+"""Run, streamline and verify QONNX and FINN networks with a native MultiThreshold op."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -38,9 +38,22 @@ def multithreshold(
 ) -> Array:
     """Return `out_scale * count(x >= thresholds[c, :]) + out_bias`, where c is the index on `axis`.
 
-    `thresholds` has shape (C, T), or (1, T) or (T,) for all channels, in any order. Comparisons are exact
-    for any two dtypes, and NaN never counts. Float input gives the same dtype and integer input float32.
-    `out` may be `x`. `threads=None` means the cores that the process may use.
+    Comparisons are exact for any two dtypes, and NaN never counts.
+
+    Args:
+        x: Integers or floats, of any rank and memory layout.
+        thresholds: Of shape (C, T), or (1, T) or (T,) for all channels, in any order; or a `Thresholds`.
+        axis: The channel axis of `x`.
+        out_scale: Multiplies the count.
+        out_bias: Is added after that.
+        out: An array of the result's shape and dtype to write to. It may be `x`.
+        threads: At most this many. By default, every core that the process may use.
+
+    Returns:
+        An array of the shape of `x`. Float input gives the same dtype, and integer input float32.
+
+    Raises:
+        MtopError: If an argument has the wrong type, or the shapes do not fit each other.
     """
     x = as_numbers(x, "x")
     prepared = thresholds if isinstance(thresholds, Thresholds) else None

@@ -49,7 +49,14 @@ def result_dtype(source: DType) -> DType:
 
 
 class Thresholds:
-    """A threshold table that is sorted and laid out once, however many calls use it."""
+    """A threshold table that is sorted and laid out once, however many calls use it.
+
+    Args:
+        table: Of shape (C, T), or (1, T) or (T,) for all channels, in any order. It is copied.
+
+    Raises:
+        MtopError: If it has another rank, or does not hold numbers.
+    """
 
     def __init__(self, table: npt.ArrayLike) -> None:
         self.table = as_table(table).copy()

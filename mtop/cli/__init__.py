@@ -59,18 +59,19 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="mtop")
 def main() -> None:
-    """Run, transform and verify QONNX and FINN networks.
+    """Run, streamline and verify QONNX and FINN networks.
 
     Exit status: 0 for success or a match, 1 if the models differ, 2 if mtop could not run or could not tell.
     """
 
 
 @main.command("demo")
-def _demo() -> None:
-    """Convert and verify a small network, then find a planted fault."""
+@click.option("--save", "folder", metavar="FOLDER", help="Keep its models and data, which the manual's examples use.")
+def _demo(folder: str | None) -> None:
+    """Streamline and prove a residual network, then find a planted fault."""
     from mtop.cli.demo import demo
 
-    sys.exit(demo())
+    sys.exit(demo(folder))
 
 
 @main.command("run")

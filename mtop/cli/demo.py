@@ -1,70 +1,62 @@
 """`mtop demo`."""
 
+import os
+from pathlib import Path
+
 import click
 import numpy as np
 import onnx
 
+from mtop.cli import demo_network
+from mtop.cli.streamline import node_counts
+from mtop.graph.save import save
+from mtop.kernels.base import MtopError, printable, replacing
+from mtop.runtime.session import Session
 from mtop.transforms.pipeline import transform
+from mtop.transforms.streamline.api import streamline
 from mtop.verification.api import verify
 
-_NETWORK = """
-<ir_version: 8, opset_import: ["" : 13, "qonnx.custom_op.general" : 1]>
-demo (float[1,3,12,12] image) => (float[1,10] scores)
-<float pixel = {0.03}, float weight = {0.05}, float step = {0.2}, float zero = {0}, float four = {4}, float eight = {8}>
-{
-  x = qonnx.custom_op.general.Quant <signed = 1, narrow = 0> (image, pixel, zero, eight)
-  w1 = qonnx.custom_op.general.Quant <signed = 1, narrow = 1> (filters, weight, zero, four)
-  sums = Conv (x, w1)
-  normal = BatchNormalization (sums, gamma, beta, mean, variance)
-  positive = Relu (normal)
-  levels = qonnx.custom_op.general.Quant <signed = 0, narrow = 0> (positive, step, zero, four)
-  pooled = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (levels)
-  flat = Flatten (pooled)
-  w2 = qonnx.custom_op.general.Quant <signed = 1, narrow = 1> (matrix, weight, zero, four)
-  scores = MatMul (flat, w2)
-}
-"""
+_MODELS = ("export.onnx", "streamlined.onnx", "faulty.onnx", "hardware.onnx")
+_ARRAYS = ("inputs.npy", "expected.npy", "labels.npy")
+_CHANNEL, _STEP, _SAMPLES = 5, 9, 100
 
 
-def _network() -> onnx.ModelProto:
-    model, rng = onnx.parser.parse_model(_NETWORK), np.random.default_rng(0)
-    weights = {
-        "filters": rng.normal(0, 0.15, (8, 3, 3, 3)),
-        "gamma": rng.uniform(0.7, 1.3, 8) * [1, 1, -1, 1, 1, 1, -1, 1],
-        "beta": rng.normal(0.3, 0.2, 8),
-        "mean": rng.normal(0, 0.3, 8),
-        "variance": rng.uniform(2, 4, 8),
-        "matrix": rng.normal(0, 0.15, (200, 10)),
-    }
-    model.graph.initializer.extend(
-        onnx.numpy_helper.from_array(w.astype(np.float32), name) for name, w in weights.items()
-    )
-    return model
+def demo(folder: str | None) -> int:
+    if folder is not None:
+        _make_room(Path(folder))
+    export = demo_network.export()
+    click.echo(f"A residual network, as exported:\n  {node_counts(export)}")
+    streamlined = streamline(export)
+    click.echo(f"Streamlined to integer weights and thresholds:\n  {node_counts(streamlined)}")
+    right = verify(export, streamlined)
+    click.echo(f"\nIs that still the same network?\n{right}")
+    faulty = demo_network.with_moved_threshold(streamlined, _CHANNEL, _STEP)
+    wrong = verify(export, faulty)
+    click.echo(f"\nAnd if threshold {_STEP} of channel {_CHANNEL} in the residual branch is too high by 1?\n{wrong}")
+    if folder is not None:
+        _save(Path(folder), export, streamlined, faulty)
+        click.echo(printable(f"wrote {', '.join(_MODELS + _ARRAYS)} to {folder}"))
+    found = wrong.verdict == "different" and wrong.first is not None and wrong.first.channel == _CHANNEL
+    return 0 if right.ok and right.proved and found else 1
 
 
-def _with_moved_threshold(correct: onnx.ModelProto, channel: int, step: int) -> onnx.ModelProto:
-    model = onnx.ModelProto()
-    model.CopyFrom(correct)
-    node = [node for node in model.graph.node if node.op_type == "MultiThreshold"][-1]
-    tensor = next(tensor for tensor in model.graph.initializer if tensor.name == node.input[1])
-    table = onnx.numpy_helper.to_array(tensor).copy()
-    table[channel, step] += 0.1 * (table[channel, step + 1] - table[channel, step])
-    tensor.CopyFrom(onnx.numpy_helper.from_array(table, tensor.name))
-    return model
+def _make_room(folder: Path) -> None:
+    for name in _MODELS + _ARRAYS:
+        if os.path.lexists(folder / name):  # it may be the user's own export
+            raise MtopError(f"cannot write {folder / name}: it exists already, so choose another folder")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise MtopError(f"cannot make the folder {folder}: {error.strerror or error}") from error
 
 
-def demo() -> int:
-    def show(title: str, model: onnx.ModelProto) -> None:
-        click.echo(f"{title:<13}{' '.join(node.op_type for node in model.graph.node)}")
-
-    original = _network()
-    show("original", original)
-    thresholded = transform(original)
-    show("transformed", thresholded)
-    click.echo("\nThe transformed network against the original:\n")
-    right = verify(original, thresholded)
-    click.echo(f"{right}\n\nThe same, with threshold 9 of channel 5 moved by a tenth of a step:\n")
-    wrong = verify(original, _with_moved_threshold(thresholded, channel=5, step=9))
-    click.echo(str(wrong))
-    found = wrong.verdict == "different" and wrong.first is not None and wrong.first.channel == 5
-    return 0 if right.verdict == "identical" and found else 1
+def _save(folder: Path, export: onnx.ModelProto, streamlined: onnx.ModelProto, faulty: onnx.ModelProto) -> None:
+    hardware = demo_network.with_hardware_products(streamline(export, lower=True))
+    with_shapes = transform(export, [])  # which qonnx needs
+    for name, model in zip(_MODELS, (with_shapes, streamlined, faulty, hardware), strict=True):
+        save(model, folder / name, external_data=False)
+    inputs = np.random.default_rng(1).standard_normal((_SAMPLES, *demo_network.INPUT_SHAPE), np.float32)
+    (scores,) = Session(export).run(None, {"x": inputs})
+    for name, array in zip(_ARRAYS, (inputs, scores, scores.argmax(axis=1)), strict=True):
+        with replacing(folder / name) as scratch, scratch.open("wb") as file:
+            np.save(file, array)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 import click
+import onnx
 import onnx_ir as ir
 
 from mtop.cli.progress import progress_bars
@@ -38,8 +39,12 @@ def streamline(
     return 1 if flips_often else 0
 
 
+def node_counts(model: onnx.ModelProto) -> str:
+    counts = Counter(node.op_type for node in model.graph.node)
+    return printable(", ".join(f"{count} {op}" for op, count in counts.most_common()))
+
+
 def _describe(result: Streamlined) -> None:
-    counts = Counter(node.op_type for node in result.model.graph.node)
-    click.echo(printable("nodes      " + ", ".join(f"{count} {op}" for op, count in counts.most_common())))
+    click.echo(f"nodes      {node_counts(result.model)}")
     for node, reason in result.left_in_float:
         click.echo(printable(f"in float   {node}: {reason}"))

@@ -26,6 +26,12 @@ def register(session_options: Any) -> None:
 
     That turns off onnxruntime's graph optimiser and weight packing, which change float results. To have them
     anyway, set them afterwards. onnxruntime-extensions' own ops become available too.
+
+    Args:
+        session_options: An `onnxruntime.SessionOptions`, which is changed in place. A second call does nothing.
+
+    Raises:
+        MtopError: If it is anything else.
     """
     if not isinstance(session_options, onnxruntime.SessionOptions):
         raise MtopError(f"expected onnxruntime.SessionOptions, not {type(session_options).__name__}")

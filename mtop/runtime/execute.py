@@ -98,9 +98,22 @@ def execute_onnx(
     *,
     default_axis: int | None = None,
 ) -> dict[str, Any]:
-    """Run a model, or its nodes from `start_node` to `end_node`, and return its outputs or every tensor by name.
+    """Run a model, as qonnx's function of this name does.
 
-    Unlike in qonnx, an input that is misspelled or missing is an error, and samples may be stacked.
+    Args:
+        model: A path, a ModelProto or a ModelWrapper. It is not changed.
+        input_dict: Arrays by tensor name. Unlike in qonnx, samples may be stacked.
+        return_full_exec_context: Return every tensor, and not only the outputs.
+        start_node: The first node to run. By default, the graph's first.
+        end_node: The last node to run. By default, the graph's last.
+        default_axis: The channel axis, 1 or -1, of a rank-3 MultiThreshold that states none.
+
+    Returns:
+        Arrays by tensor name. A tensor that the chosen nodes do not compute is zeros.
+
+    Raises:
+        MtopError: If the model is broken or has an unsupported op, or if an input is misspelled, missing or does not
+            fit.
     """
     with about(source_name(model)):
         proto = unwrap(model)

@@ -121,19 +121,19 @@ def _read(path: Path) -> Any:
 
 
 def _text_rows(path: Path) -> Array:
-    """A row of numbers for each line that is no comment and not empty."""
+    """A row of numbers for each line that is not empty. There are no comments, since `#N/A` would pass for one."""
     delimiter, number = _DELIMITERS[path.suffix.lower()], 0
 
     def counted(lines: IO[str]) -> Iterator[str]:  # numpy's own count leaves out the lines that it skips
         nonlocal number
         for line in lines:
             number += 1
-            yield line
+            yield line.strip()
 
     with path.open(encoding="utf-8-sig", errors="replace") as file, warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # about an empty file
         try:
-            rows = np.loadtxt(counted(file), delimiter=delimiter, quotechar='"', ndmin=2)
+            rows = np.loadtxt(counted(file), comments=None, delimiter=delimiter, quotechar='"', ndmin=2)
         except ValueError as error:
             cause = re.sub(r" at row \d+(; use .*)?|\.$", "", str(error))
             form = f"UTF-8 text with one sample a line, no header, and {'commas' if delimiter else 'spaces'}"

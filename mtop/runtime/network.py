@@ -71,7 +71,18 @@ class Network:
 
 
 def prepare(model: ModelLike, *, default_axis: int | None = None) -> onnx.ModelProto:
-    """The model for an `onnxruntime.InferenceSession` whose options went through `mtop.register`."""
+    """Rewrite a model for an `onnxruntime.InferenceSession` whose options went through `mtop.register`.
+
+    Args:
+        model: A path, a ModelProto or a ModelWrapper. It is not changed.
+        default_axis: The channel axis, 1 or -1, of a rank-3 MultiThreshold that states none.
+
+    Returns:
+        A model of standard and native ops, for this release of mtop only.
+
+    Raises:
+        MtopError: If the model is broken or has an unsupported op.
+    """
     network = Network.of(model, default_axis)
     with about(network.name):
         proto = Part(network.model, network.inputs, network.outputs).proto(keep_names=True)

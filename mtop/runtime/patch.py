@@ -81,7 +81,17 @@ class Patch:
 
 
 def patch_qonnx(*, default_axis: int | None = None) -> Patch:
-    """Make qonnx's MultiThreshold, and FINN's layers that embed it, use mtop's kernel and axis rules."""
+    """Make qonnx's MultiThreshold, and FINN's layers that embed it, use mtop's kernel and axis rules.
+
+    Args:
+        default_axis: The channel axis, 1 or -1, of a rank-3 MultiThreshold that states none.
+
+    Returns:
+        The patch. To restore qonnx, call its `undo()`, or use it in a `with` statement.
+
+    Raises:
+        MtopError: If qonnx cannot be imported.
+    """
     if not _active:
         _active.append(Patch(default_axis))
     _active[0].default_axis = default_axis

@@ -33,7 +33,16 @@ class TensorInfo(NamedTuple):
 
 
 class Session:
-    """Runs a model as written. Safe to share between threads, and to pickle."""
+    """Runs a model as written. Safe to share between threads, and to pickle.
+
+    Args:
+        model: A path, a ModelProto or a ModelWrapper. It is not changed.
+        threads: At most this many. By default, every core that the process may use.
+        default_axis: The channel axis, 1 or -1, of a rank-3 MultiThreshold that states none.
+
+    Raises:
+        MtopError: If the model is broken or has an unsupported op.
+    """
 
     @without_collection()
     def __init__(self, model: ModelLike, *, threads: int | None = None, default_axis: int | None = None) -> None:
@@ -51,15 +60,25 @@ class Session:
         return _restore, (self._source, *self._options)
 
     def get_inputs(self) -> list[TensorInfo]:
+        """The name, shape and type of each input that `run` needs."""
         return [TensorInfo.of(value) for value in self._network.inputs]
 
     def get_outputs(self) -> list[TensorInfo]:
+        """The name, shape and type of each output."""
         return [TensorInfo.of(value) for value in self._network.outputs]
 
     def run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Array]:
-        """Compute the named tensors, inner ones too; None means the model's outputs.
+        """Compute the model's outputs, or any of its tensors.
 
-        A feed may hold N samples stacked in place of its batch axis, and the results are then stacked alike.
+        Args:
+            output_names: The tensors to compute, inner ones too. None means the model's outputs.
+            feeds: An array for each input, by name. It may hold N samples stacked in place of its batch axis.
+
+        Returns:
+            An array for each name, with the samples stacked as in the feeds.
+
+        Raises:
+            MtopError: If a name is unknown, an input is missing, or an array does not fit its input's shape or type.
         """
         program = self._program(output_names)
         if type(feeds) is dict and len(feeds) == len(self._expected):

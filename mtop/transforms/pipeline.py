@@ -95,9 +95,20 @@ def transform(
     max_bit_growth: int | None = None,
     default_axis: int | None = None,
 ) -> onnx.ModelProto:
-    """Apply passes, by the names that the command line uses. None is the default pipeline.
+    """Apply passes that keep every output identical.
 
-    `assume_finite` is for simplify-arithmetic, and `max_bit_growth` for absorb-bias.
+    Args:
+        model: A path, a ModelProto or a ModelWrapper. It is not changed.
+        passes: Their names, as on the command line, in order. None is the default pipeline.
+        assume_finite: Let simplify-arithmetic ignore NaN, infinity and the sign of zero.
+        max_bit_growth: By how many bits absorb-bias may widen a datatype.
+        default_axis: The channel axis, 1 or -1, of a rank-3 MultiThreshold that states none.
+
+    Returns:
+        A new model. It is not verified: pass both to `mtop.verify` for that.
+
+    Raises:
+        MtopError: If the model is broken, or a pass is unknown.
     """
     return Pipeline(
         model, passes, assume_finite=assume_finite, max_bit_growth=max_bit_growth, default_axis=default_axis

@@ -35,6 +35,13 @@ def test_demo(cli):
     assert re.search("IDENTICAL.*DIFFERENT.*threshold 9 of channel 5", cli("demo").stdout, re.DOTALL)
 
 
+def test_demo_overwrites_nothing(cli):
+    Path("labels.npy").write_text("mine")
+    assert "labels.npy: it exists already" in cli("demo", "--save", ".", status=2).stderr
+    assert "cannot make the folder labels.npy" in cli("demo", "--save", "labels.npy", status=2).stderr
+    assert os.listdir() == ["labels.npy"]
+
+
 def test_windows_gets_one_sentence():
     as_windows = "import sys, click, mtop.cli; sys.platform = 'win32'; "
     command = python(as_windows + "mtop.cli.main(['demo'])", check=False)

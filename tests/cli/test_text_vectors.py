@@ -35,7 +35,7 @@ def test_inputs_labels_and_expected_outputs(cli, model, suffix, delimiter, count
     [
         ("x.csv", b'\xef\xbb\xbf"1", 2.5\r\n\r\n-3,+4E0'),
         ("x.csv", b"1,2.5\r-3,4\r"),
-        ("x.dat", b"# caf\xe9\n 1  2.5 \n-3\t4 \n\n"),
+        ("x.dat", b" 1  2.5 \n-3\t4 \n\n"),
     ],
 )
 def test_other_spellings(tmp_path, name, data):
@@ -47,12 +47,13 @@ def test_other_spellings(tmp_path, name, data):
     ("name", "data", "message"),
     [
         ("x.csv", b"a,b\n1,2\n", "line 1: could not convert string 'a' to float64, column 1; a .csv file must"),
-        ("x.csv", b"# note\n\n1,2\n3,\n5,6\n", "line 4: could not convert string '' to float64, column 2;"),
+        ("x.csv", b" \n\n1,2\n3,\n5,6\n", "line 4: could not convert string '' to float64, column 2;"),
+        ("x.csv", b"1,2\n#N/A,4\n", "line 2: could not convert string '#N/A'"),
         ("x.csv", b"1,5;2,5\n", "line 1: could not convert string '5;2'"),
         ("x.dat", b"1 2\n\n3\n4 5\n", "line 3: the number of columns changed from 2 to 1; a .dat file"),
         ("x.txt", b"1,2\n", "spaces between numbers"),
         ("x.txt", "1 2".encode("utf-16"), "must be UTF-8"),
-        ("x.txt", b"# nothing\n", "it holds no numbers"),
+        ("x.txt", b"\n", "it holds no numbers"),
         ("x.dat", b"1 2 3 4 5\n", "a flat row must hold 6 numbers"),
         ("x.tsv", b"1\t2\t3\t4\t5\t6\n", "text must be named .csv, .dat or .txt"),
     ],
