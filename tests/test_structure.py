@@ -25,7 +25,6 @@ LAYERS = [
     "graph",
     "kernels",
 ]
-NOT_ON_KINDS = ("runtime/batching.py",)  # it builds protos by hand
 
 
 def test_public_names():
@@ -59,7 +58,7 @@ def names_by_file():
 
 
 def test_few_files_name_a_standard_op():
-    files = {file: literals for file, literals in names_by_file() if file not in NOT_ON_KINDS}
+    files = dict(names_by_file())
     most = {schema.name: 3 for schema in onnx.defs.get_all_schemas() if not schema.domain} | {"transB": 1}
     naming = {name: sorted(file for file, literals in files.items() if name in literals) for name in most}
     assert {name: found for name, found in naming.items() if len(found) > most[name]} == {}

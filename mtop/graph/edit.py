@@ -29,9 +29,17 @@ def without_collection() -> Iterator[None]:
             gc.enable()
 
 
+# For code that works on protos.
 def identity_proto(source: str, result: str) -> onnx.NodeProto:
-    """For code that works on protos."""
     return onnx.helper.make_node("Identity", [source], [result])
+
+
+def reshape_proto(source: str, shape: str, result: str, name: str) -> onnx.NodeProto:
+    return onnx.helper.make_node("Reshape", [source, shape], [result], name)
+
+
+def gather_proto(source: str, indices: str, result: str) -> onnx.NodeProto:
+    return onnx.helper.make_node("Gather", [source, indices], [result])
 
 
 def _as_integers(item: ir.Value | npt.ArrayLike) -> Operand:

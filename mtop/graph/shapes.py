@@ -9,6 +9,7 @@ from mtop.graph.disputed import settle
 from mtop.graph.values import (
     constant,
     dims,
+    is_loop,
     operand,
     optional_operand,
     rank,
@@ -134,12 +135,13 @@ def type_subgraph_inputs(node: ir.Node) -> None:
         for k, (inner, outer) in enumerate(zip(body.inputs, node.inputs, strict=False)):
             if inner.type is None and outer is not None:
                 inner.type = outer.type
-            if node.op_type == "Loop" and k >= 2 and inner.shape is not None:
+            if is_loop(node) and k >= 2 and inner.shape is not None:
                 inner.shape = ir.Shape([None] * inner.shape.rank())
 
 
 def _infer_from_subgraphs(node: ir.Node) -> None:
-    bodies = [list(body.outputs)[node.op_type == "Loop" :] for body in subgraphs(node)]
+    first_result = 1 if is_loop(node) else 0  # after the condition
+    bodies = [list(body.outputs)[first_result:] for body in subgraphs(node)]
     for output, *results in zip(node.outputs, *bodies, strict=False):
         output.type = results[0].type or output.type
         shapes = [dims(result) for result in results]

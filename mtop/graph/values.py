@@ -92,6 +92,10 @@ def is_identity(node: ir.Node | None) -> bool:
     return standard_op(node) == "Identity"
 
 
+def is_loop(node: ir.Node | None) -> bool:
+    return standard_op(node) == "Loop"
+
+
 def reads_only_shape(node: ir.Node | None) -> bool:
     return standard_op(node) in ("Shape", "Size")
 

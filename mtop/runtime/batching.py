@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from mtop.graph.edit import gather_proto, identity_proto, reshape_proto
 from mtop.graph.part import Part
 from mtop.graph.values import dims
 from mtop.ops.kinds import only_reshapes
@@ -22,7 +23,7 @@ def widen(part: Part, model: onnx.ModelProto) -> None:
             # 0 keeps the number of samples, where -1 would make up for a wrong length by mixing them.
             name, shape = f"{proto.name} (shape)", [0, *(dims(node.outputs[0]) or ())[1:]]
             graph.initializer.append(onnx.numpy_helper.from_array(np.array(shape, np.int64), name))
-            proto.CopyFrom(helper.make_node("Reshape", [proto.input[0], name], proto.output, proto.name))
+            proto.CopyFrom(reshape_proto(proto.input[0], name, proto.output[0], proto.name))
 
 
 def loop(model: onnx.ModelProto) -> None:
@@ -43,7 +44,7 @@ def loop(model: onnx.ModelProto) -> None:
             graph.input.append(info)
         else:
             graph.input.append(_stacked(info))
-            body.node.insert(0, helper.make_node("Gather", [graph.input[-1].name, index], [info.name]))
+            body.node.insert(0, gather_proto(graph.input[-1].name, index, info.name))
             body.value_info.append(info)
     for k in reversed(range(len(body.initializer))):
         if body.initializer[k].name in unpacked or body.initializer[k].external_data:  # neither works in a body
@@ -55,7 +56,7 @@ def loop(model: onnx.ModelProto) -> None:
     body.input.append(helper.make_tensor_value_info(index, whole, []))
     for k, (name, kind) in enumerate(((going, flag), (carried, whole))):
         body.input.append(helper.make_tensor_value_info(name, kind, []))
-        body.node.append(helper.make_node("Identity", [name], [f"{name} on"]))
+        body.node.append(identity_proto(name, f"{name} on"))
         body.output.insert(k, helper.make_tensor_value_info(f"{name} on", kind, []))
     results = [f"{carried} out", *(info.name for info in graph.output)]
     graph.output.append(helper.make_tensor_value_info(results[0], whole, []))

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 
 from mtop.analysis.batch_axis import keeps_samples_apart
-from mtop.graph.values import name_of
+from mtop.graph.values import is_loop, name_of, subgraphs
 from mtop.kernels.base import Array, MtopError, about
 from mtop.kernels.process import cached
 from mtop.ops.definition import NATIVE_DOMAIN
@@ -47,8 +47,8 @@ class Program:
             self.part = network.part(inputs, outputs, accelerate)
             refuse_huge_tensors(self.part)
             self._inexact = [n for n in self.part.nodes if is_sum(n) and name_of(n.outputs[0]) in network.inexact_sums]
-        branches = any(node.op_type in ("If", "Loop", "Scan") for node in self.part.nodes)
-        self._loops = branches and any(node.op_type == "Loop" for node in self.part.model.graph.all_nodes())
+        branches = any(subgraphs(node) for node in self.part.nodes)
+        self._loops = branches and any(map(is_loop, self.part.model.graph.all_nodes()))
         self._threads = 1 if self._inexact or (branches and network.inexact_sums) else threads
         self._packs = not (branches and network.inexact_sums)
         self._engines: dict[tuple[str, int], Engine] = {}

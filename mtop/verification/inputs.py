@@ -116,10 +116,12 @@ def _first_boundaries(network: Network, value: ir.Value) -> tuple[Array | None, 
 class _Input:
     def __init__(self, network: Network, value: ir.Value, held: Scaled, label: str | None, aimed: bool) -> None:
         self.shape, self.aimed = static_shape(value) or (), aimed
-        if not is_numeric(value) or math.prod(self.shape) > LARGEST_SAMPLE:
+        if not is_numeric(value):
+            raise MtopError(f"cannot generate input {value.name!r}: it is {value.type}, and not a tensor of numbers")
+        if math.prod(self.shape) > LARGEST_SAMPLE:
             raise MtopError(
                 f"cannot generate input {value.name!r}: the limit is {LARGEST_SAMPLE:,} numbers a sample, "
-                f"and it is {value.dtype} of shape {self.shape}"
+                f"and its shape is {self.shape}"
             )
         self.dtype = dtype_of(value)
         self.boundaries, self.rows = _first_boundaries(network, value)

@@ -7,8 +7,8 @@ import onnx
 import onnx_ir as ir
 
 from mtop.analysis.facts import Facts
-from mtop.analysis.scaled import Scaled
-from mtop.graph.datatypes import integer_range, label, set_label
+from mtop.analysis.summary import labelled_inputs
+from mtop.graph.datatypes import integer_range, set_label
 from mtop.graph.edit import without_collection
 from mtop.graph.load import ModelLike, load, source_name
 from mtop.graph.values import dims, show_shape
@@ -60,9 +60,7 @@ def streamlined(
         lengths = Lengths(loaded)
         result = lengths.model
         labels.forget(result)
-        ranges = {x: integer_range(label(x)) for x in result.graph.inputs}
-        assumed = {x: Scaled.integers(*limits) for x, limits in ranges.items() if limits}
-        facts = Facts(assumed, accepts=lengths.accepts)
+        facts = Facts(labelled_inputs(result), accepts=lengths.accepts)
         reasons = reasons_to_stay(facts, lengths)
         writer = Writer(lengths, facts, for_hardware=lower)
         written = writer.run()
