@@ -77,7 +77,10 @@ def test_finns_own_expected_output():
 def test_exports_convert_with_identical_outputs(path):
     result = mtop.transform(path)
     onnx.checker.check_model(result)
-    assert not {"Quant", "BipolarQuant", "BatchNormalization"} & set(ops(result))
+    assert not {"Quant", "BipolarQuant"} & set(ops(result))
+    for left in (node for node in result.graph.node if node.op_type == "BatchNormalization"):
+        readers = {node.op_type for node in result.graph.node if left.output[0] in node.input}
+        assert readers & {"LeakyRelu", "HardSwish", "Sigmoid"}  # which only streamlining absorbs
     assert_same(run(result, path)[0], run(path, path)[0])
     assert mtop.verify(path, result, samples=8).verdict == "identical"
 

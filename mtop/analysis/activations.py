@@ -23,6 +23,7 @@ class Activation(NamedTuple):
     lowest: Array
     highest: Array
     step: Array
+    is_stuck: bool  # whether each element has the same level for all inputs
 
     def level(self, values: Array) -> Array:
         return np.asarray(np.rint((values - self.lowest) / self.step))
@@ -50,8 +51,9 @@ def _activation(op: Elementwise, facts: Facts) -> Activation | None:
     step = np.abs(np.asarray(lattice[0], np.float64))
     if not np.isfinite(ends).all() or not step.all():
         return None
-    tensor = name_of(op.node.outputs[0])
-    return Activation(*origin(op.node), tensor, _channel_axis(op, facts), np.minimum(*ends), np.maximum(*ends), step)
+    y, axis = op.node.outputs[0], _channel_axis(op, facts)
+    is_stuck = bool((facts[y].low == facts[y].high).all())
+    return Activation(*origin(op.node), name_of(y), axis, np.minimum(*ends), np.maximum(*ends), step, is_stuck)
 
 
 def _channel_axis(op: Elementwise, facts: Facts) -> int:

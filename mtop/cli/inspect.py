@@ -14,21 +14,25 @@ from rich.text import Text
 
 from mtop.analysis.activations import Activation, activations
 from mtop.analysis.facts import Facts
-from mtop.analysis.summary import LayerSummary, labelled_inputs, layer_summaries
+from mtop.analysis.summary import LayerSummary, layer_summaries
 from mtop.cli.progress import progress_bars
 from mtop.graph.datatypes import bit_width, holds, label
 from mtop.graph.load import load
-from mtop.graph.values import attribute, constant, describe, origin, show_shape
+from mtop.graph.values import attribute, constant, describe, name_of, origin, show_shape
 from mtop.kernels.base import Array, MtopError, about, printable, replacing
 from mtop.ops.axis import AmbiguousAxis
 from mtop.ops.multithreshold import ThresholdNode
 from mtop.ops.table import unsupported_ops
+from mtop.runtime.files import files_name, read_arrays
 from mtop.runtime.lowering import lower
 from mtop.runtime.network import Network
 from mtop.runtime.reach import reach
+from mtop.runtime.samples import Samples
 from mtop.runtime.session import TensorInfo
+from mtop.verification.binding import belied_labels
 from mtop.verification.hardware import type_faults
 from mtop.verification.report import FORMAT_VERSION, as_plain_data
+from mtop.verification.subject import assumption
 
 Record = dict[str, Any]  # a row of a table, as the JSON has it
 
@@ -50,8 +54,10 @@ def inspect(model: str, inputs: Sequence[str], json_file: str | None, default_ax
                 rows.append(_threshold(threshold, ambiguous=problem is not None))
                 flags += (f"{describe(node)}: {flag}" for flag in _flags(threshold, stated.get(origin(node)[0])))
         _make_opaque(loaded, problems)
-        facts = Facts(labelled_inputs(loaded))
+        facts = Facts({x: assumption(x, label(x)) for x in loaded.graph.inputs})
         flags += map(str, type_faults(loaded, facts))
+        quantizers = activations(loaded, facts)
+        flags += (f"node {q.node!r} ({q.op}): no input changes its level" for q in quantizers if q.is_stuck)
         layers = [layer for layer in layer_summaries(loaded, facts) if layer.node not in problems]
         found: Record = {
             "version": FORMAT_VERSION,
@@ -66,7 +72,7 @@ def inspect(model: str, inputs: Sequence[str], json_file: str | None, default_ax
         }
     if inputs:
         network = Network.of(model, default_axis)  # first, since it refuses what cannot run
-        _add_reach(found, network, inputs, layers, activations(loaded, facts))
+        _add_reach(found, network, inputs, layers, quantizers)
     if json_file:
         with replacing(json_file) as scratch:
             scratch.write_text(json.dumps(as_plain_data(found), indent=2, allow_nan=False) + "\n", "utf-8")
@@ -83,8 +89,11 @@ def _add_reach(
     layers: Sequence[LayerSummary],
     quantizers: Sequence[Activation],
 ) -> None:
+    arrays = read_arrays(inputs, [name_of(value) for value in network.inputs])
+    samples = Samples(network.inputs, arrays, files_name(inputs) or network.name)
+    found["flags"] += belied_labels(network.model, samples)
     with progress_bars() as advance:
-        reached = reach(network, inputs, [layer.gauge for layer in layers], quantizers, advance)
+        reached = reach(network, samples, [layer.gauge for layer in layers], quantizers, advance)
     found["samples"] = reached.samples
     for record, sums in zip(found["layers"], reached.sums, strict=True):
         record["reached"] = sums and list(sums)

@@ -197,6 +197,8 @@ def writing_npz(
 
     `stored_shape` gives an array's final shape from that of one sample, and its name.
     """
+    if (suffix := Path(path).suffix.lower()) in (*_DELIMITERS, ".pb"):
+        raise MtopError(f"cannot write {os.fspath(path)}: arrays are saved as .npz, and not as {suffix}")
     parts: dict[str, tuple[IO[bytes], Array]] = {}
     with replacing(path) as scratch, contextlib.ExitStack() as stack:
         archive = stack.enter_context(zipfile.ZipFile(scratch, "w"))

@@ -29,6 +29,7 @@ class Network:
     def __init__(self, model: ir.Model, name: str) -> None:
         self.model, self.name = model, name
         self.tensor_names = [key for key, value in values_by_name(model).items() if value.graph is model.graph]
+        self._first_outputs = {node.name: node.outputs[0].name for node in model.graph if node.outputs}
         with about(name):
             lower(model)
         self.facts = Facts()
@@ -66,8 +67,10 @@ class Network:
         known = set(self.tensor_names)
         for name in names:
             if not isinstance(name, str) or name not in known:
-                outputs = ", ".join(repr(value.name) for value in self.outputs)
-                raise MtopError(f"no tensor is called {name!r}; the outputs are {outputs}")
+                hint = f"the outputs are {', '.join(repr(value.name) for value in self.outputs)}"
+                if isinstance(name, str) and name in self._first_outputs:  # reports name nodes
+                    hint = f"the node of that name gives {self._first_outputs[name]!r}"
+                raise MtopError(f"no tensor is called {name!r}; {hint}")
 
 
 def prepare(model: ModelLike, *, default_axis: int | None = None) -> onnx.ModelProto:

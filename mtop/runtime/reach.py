@@ -10,7 +10,6 @@ from mtop.analysis.summary import Gauge
 from mtop.graph.values import name_of
 from mtop.kernels.base import Array
 from mtop.kernels.jit.threads import in_order, thread_count
-from mtop.runtime.files import ArraysLike, files_name, read_arrays
 from mtop.runtime.network import Network
 from mtop.runtime.program import Program
 from mtop.runtime.samples import Samples
@@ -61,14 +60,13 @@ class _Levels:
 
 def reach(
     network: Network,
-    inputs: ArraysLike,
+    samples: Samples,
     gauges: Sequence[Gauge | None],
     activations: Sequence[Activation],
     progress: Callable[[str, int, int], None],
 ) -> Reach:
     """Run the samples in bounded memory."""
     input_names = [name_of(value) for value in network.inputs]
-    samples = Samples(network.inputs, read_arrays(inputs, input_names), files_name(inputs) or network.name)
     wanted = [item.tensor for item in (*gauges, *activations) if item] or map(name_of, network.outputs)
     program = Program(network, input_names, list(dict.fromkeys(wanted)))
     if samples.free_rows > 1 and program.separable:

@@ -49,11 +49,11 @@ class Session:
         self._threads, self._options = thread_count(threads), (threads, default_axis)
         with about(source_name(model)):
             self._source = Source.of(model)  # kept for pickling
-            self._network = Network(self._source.load(default_axis), source_name(model))
+            self.network = Network(self._source.load(default_axis), source_name(model))
         # Each input's dtype, and the shapes that are known to need no further checks.
-        self._expected = [(name_of(v), {static_shape(v)}, dtype_of(v)) for v in self._network.inputs]
+        self._expected = [(name_of(v), {static_shape(v)}, dtype_of(v)) for v in self.network.inputs]
         self._programs: dict[tuple[str, ...], Program] = {}
-        self._main: Program = self._program([name_of(value) for value in self._network.outputs])
+        self._main: Program = self._program([name_of(value) for value in self.network.outputs])
         self._main.load()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -61,11 +61,11 @@ class Session:
 
     def get_inputs(self) -> list[TensorInfo]:
         """The name, shape and type of each input that `run` needs."""
-        return [TensorInfo.of(value) for value in self._network.inputs]
+        return [TensorInfo.of(value) for value in self.network.inputs]
 
     def get_outputs(self) -> list[TensorInfo]:
         """The name, shape and type of each output."""
-        return [TensorInfo.of(value) for value in self._network.outputs]
+        return [TensorInfo.of(value) for value in self.network.outputs]
 
     def run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Array]:
         """Compute the model's outputs, or any of its tensors.
@@ -88,8 +88,8 @@ class Session:
                     break
             else:
                 return program.run(feeds)
-        with about(self._network.name):
-            samples = self.samples(by_name(self._network.inputs, feeds), output_names, None)
+        with about(self.network.name):
+            samples = self.samples(by_name(self.network.inputs, feeds), output_names, None)
             if samples.count == 1:
                 arrays = [stack[0, ...] for stack in samples.take(0, 1)]
                 for (_, shapes, _), array in zip(self._expected, arrays, strict=True):
@@ -107,8 +107,8 @@ class Session:
     def samples(self, arrays: Sequence[Any], output_names: Sequence[str] | None, source: str | None) -> Samples:
         """Check arrays, one for each input, for `stream`. Errors name their `source`."""
         program = self._program(output_names)
-        samples = Samples(self._network.inputs, arrays, source or self._network.name)
-        most = 1 if self._network.inexact_sums else program.chunk  # sums that round would depend on the batch
+        samples = Samples(self.network.inputs, arrays, source or self.network.name)
+        most = 1 if self.network.inexact_sums else program.chunk  # sums that round would depend on the batch
         if samples.free_rows > most and program.separable:
             samples.split_free_batch()
         return samples
@@ -137,14 +137,14 @@ class Session:
             return self._main
         program = self._programs.get(tuple(names))
         if program is None:
-            with about(self._network.name):
+            with about(self.network.name):
                 if isinstance(names, str):
                     raise MtopError(f"output_names must be a list, such as [{names!r}]")
-                self._network.check_names(names)
+                self.network.check_names(names)
             if len(self._programs) >= _MOST_PROGRAMS:
                 self._programs.clear()
             inputs = [name for name, _, _ in self._expected]
-            program = self._programs[tuple(names)] = Program(self._network, inputs, names, self._threads, True)
+            program = self._programs[tuple(names)] = Program(self.network, inputs, names, self._threads, True)
         return program
 
 

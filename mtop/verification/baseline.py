@@ -15,13 +15,11 @@ from mtop.runtime.network import Network
 from mtop.runtime.samples import Samples
 from mtop.verification import binding
 from mtop.verification.binding import FIRST_LENGTHS, OTHER_LENGTHS, Binding, Lengths
-from mtop.verification.hardware import TypeFault, false_labels, type_faults
+from mtop.verification.hardware import DeclaredTypes
 from mtop.verification.pair import verify_pair
 from mtop.verification.reference import Options, Reference, on_generated_inputs
 from mtop.verification.report import Difference, Report, worst
 from mtop.verification.subject import assumption
-
-_SHOWN_NOTES = 3  # of one kind
 
 
 class Baseline:
@@ -134,12 +132,14 @@ class Baseline:
         binding.fix_random_ops(network)
         # Most steps of a build change only how the hardware is folded, which the lowered graph does not show.
         key = reference, graph_digest(model.graph) + repr(bindings).encode() if self.options.keeps_runs else b""
-        declared = _declared_types(network, reference.assumed)
+        declared = DeclaredTypes.of(network, reference.assumed)
         if key not in self._reports or not self.options.keeps_runs:
             self._reports[key] = verify_pair(reference, network, bindings)
         report = _copy(self._reports[key])
         report.strict, report.transformed = self.options.strict, name
-        _add_hardware(report, *declared)
+        declared.add_to(report)
+        if not self._is_later and not declared.faults:  # a later baseline has had its own report
+            reference.declared.add_faults_to(report, of_original=True)
         for a, b, bound in zip(ours, network.inputs, bindings, strict=True):
             report.changes += _changes(a, b, bound)
         if self.inputs is not None and self._is_later and reference.generated:
@@ -166,31 +166,6 @@ def _assumed(ours: ir.Value, theirs: ir.Value, label: str | None) -> Scaled:
     if not own.whole or other.scale != 1:
         return other
     return Scaled.integers(int(max(own.span[0], other.span[0])), int(min(own.span[1], other.span[1])))
-
-
-def _declared_types(network: Network, assumed: Sequence[Scaled]) -> tuple[list[TypeFault], list[str]]:
-    """Hardware is built for its own input's label, where the original says nothing narrower."""
-    held = {}
-    for value, own in zip(network.inputs, assumed, strict=True):
-        stated = binding.integer_label(value)
-        held[value] = assumption(value, stated) if stated and (not own.whole or own.span[1] > 2**31) else own
-    facts = network.facts.assuming(held)
-    with about(network.name):
-        return type_faults(network.model, facts), list(false_labels(network.model, facts))
-
-
-def _add_hardware(report: Report, faults: list[TypeFault], labels: list[str]) -> None:
-    if faults:
-        own = next((fault for fault in faults if report.first and fault.node == report.first.transformed), faults[0])
-        if report.verdict != "different" or (report.first and report.first.transformed == own.node):
-            layer = next((k for k, layer in enumerate(report.layers) if layer.transformed == own.node), None)
-            original = own.node if layer is None else report.layers[layer].original
-            report.fail(Difference(original, own.node, f"a hardware {own.op}", own.kind, own.text, layer))
-            faults = [fault for fault in faults if fault is not own]
-        report.proved = False
-    for notes in (list(map(str, faults)), labels):
-        more = [f"and {len(notes) - _SHOWN_NOTES} more of that kind"] * (len(notes) > _SHOWN_NOTES)
-        report.notes += [*notes[:_SHOWN_NOTES], *more]
 
 
 def _changes(ours: ir.Value, theirs: ir.Value, bound: Binding) -> list[str]:

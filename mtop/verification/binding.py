@@ -76,6 +76,16 @@ def bears_out(samples: Samples, position: int, datatype: str | None) -> bool:
     return datatype is None or all(holds(datatype, samples.take(*span)[position]) for span in samples.spans(step))
 
 
+def belied_labels(model: ir.Model, samples: Samples) -> list[str]:
+    """A sentence for each input whose data does not fit its label."""
+    labelled = ((value, integer_label(value)) for value in model.graph.inputs)
+    return [
+        f"input {value.name!r} is labelled {datatype}, but the samples hold other numbers"
+        for k, (value, datatype) in enumerate(labelled)
+        if not bears_out(samples, k, datatype)
+    ]
+
+
 class Binding(NamedTuple):
     """How the second graph takes the data of one of the original's inputs."""
 

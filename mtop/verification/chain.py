@@ -137,7 +137,7 @@ class Chain:
         if not plain.ok:
             plain.notes.append(
                 "only this model's input is labelled as integers: if preprocessing was folded into it, "
-                "pass that as pre (--pre); otherwise give the original's input the label too"
+                "pass that as pre (--pre); otherwise give the original's input the label too, with set_tensor_datatype"
             )
         return plain
 

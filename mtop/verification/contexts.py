@@ -21,6 +21,7 @@ from mtop.runtime.program import Program
 from mtop.runtime.samples import Samples, convert, squeezed
 from mtop.verification.causes import Cause
 from mtop.verification.goldens import by_sample
+from mtop.verification.hardware import DeclaredTypes
 from mtop.verification.outputs import Mismatch, OutputTally, Tolerance, same_shape, top1_changes
 from mtop.verification.reference import Options
 from mtop.verification.report import Difference, Report, Tensor
@@ -153,6 +154,7 @@ class _Replay:
         elif any(row.differing for row in report.tensors):
             report.verdict = "close"
         report.differing_samples = int(failing.sum())
+        DeclaredTypes.of(self._network).add_faults_to(report)
         return report
 
     def _run_freely(self, report: Report) -> Array:

@@ -11,6 +11,7 @@ from mtop.runtime.files import ArraysLike, files_name, read_arrays
 from mtop.runtime.samples import squeezed
 from mtop.runtime.session import Session
 from mtop.verification.causes.outputs import from_values
+from mtop.verification.hardware import DeclaredTypes
 from mtop.verification.outputs import OutputTally, Tolerance, top1_changes
 from mtop.verification.reference import Options
 from mtop.verification.report import Report
@@ -49,10 +50,11 @@ def verify_goldens(model: ModelLike, name: str, inputs: ArraysLike, expected: Ar
     report.top1_changed, report.strict, report.tested = total.top1_changed, options.strict, ["saved outputs"]
     report.outputs = output_rows(names, names, total.outputs)
     if mismatch := next(filter(None, (output.mismatch for output in total.outputs)), None):
-        why = from_values(mismatch, "saved outputs cannot show where it starts; verify against the original model")
+        why = from_values(mismatch, "saved outputs cannot show where it starts; a second model or a full context can")
         stacks = samples.take(mismatch.sample, mismatch.sample + 1)
         report.failing_input = {key: stack[0, ...] for key, stack in zip(input_names, stacks, strict=True)}
         report.fail(at_output(names[mismatch.output], None, mismatch, why))
+    DeclaredTypes.of(session.network).add_faults_to(report)
     return report
 
 

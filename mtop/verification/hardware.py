@@ -1,6 +1,6 @@
 """Check the types that hardware layers declare against the values that can reach them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +10,14 @@ from mtop.analysis.facts import Facts
 from mtop.analysis.scaled import Scaled
 from mtop.graph.datatypes import holds, integer_range, label, smallest_datatype
 from mtop.graph.values import constant, is_numeric, origin
-from mtop.kernels.base import Array
+from mtop.kernels.base import Array, about
 from mtop.ops.finn.declared import declared, unsorted_row
+from mtop.runtime.network import Network
+from mtop.verification.binding import integer_label
+from mtop.verification.report import Difference, Report
+from mtop.verification.subject import assumption
 
+_SHOWN_NOTES = 3  # of one kind
 _SUBJECTS = {
     "input": "its input",
     "weights": "its weights",
@@ -84,7 +89,7 @@ def type_faults(model: ir.Model, facts: Facts) -> list[TypeFault]:
     return list(dict.fromkeys(faults))
 
 
-def false_labels(model: ir.Model, facts: Facts) -> Iterator[str]:
+def _false_labels(model: ir.Model, facts: Facts) -> Iterator[str]:
     """Integer labels that do not hold their tensor's range. No hardware is built from those yet."""
     for value in _tensors(model):
         datatype = label(value)
@@ -92,3 +97,47 @@ def false_labels(model: ir.Model, facts: Facts) -> Iterator[str]:
             values = _extremes(value, facts)
             if values is not None and values.size and (misfit := _misfit(values, datatype)):
                 yield f"tensor {value.name!r} is labelled {datatype}, but can be {misfit}"
+
+
+class DeclaredTypes(NamedTuple):
+    """What is wrong with the types of one graph."""
+
+    faults: list[TypeFault]
+    false_labels: list[str]
+
+    @classmethod
+    def of(cls, network: Network, assumed: Sequence[Scaled] | None = None) -> "DeclaredTypes":
+        """Hardware is built for its own input's label, where what is `assumed` says nothing narrower."""
+        held = {value: assumption(value, integer_label(value)) for value in network.inputs}
+        for value, given in zip(network.inputs, assumed or (), strict=False):
+            if not integer_label(value) or (given.whole and given.span[1] <= 2**31):
+                held[value] = given
+        facts = network.facts.assuming(held)
+        with about(network.name):
+            return cls(type_faults(network.model, facts), list(_false_labels(network.model, facts)))
+
+    def add_to(self, report: Report) -> None:
+        self.add_faults_to(report)
+        report.notes += _first_few(self.false_labels)
+
+    def add_faults_to(self, report: Report, of_original: bool = False) -> None:
+        """One becomes the cause, unless the report has a difference elsewhere. The others become notes."""
+        if not self.faults:
+            return
+        side, whose = ("original", " of the original") if of_original else ("transformed", "")
+        rows = {getattr(layer, side): k for k, layer in reversed(list(enumerate(report.layers)))}
+        for layer in (report.layers[rows[fault.node]] for fault in self.faults if fault.node in rows):
+            layer.proved, layer.status = False, "different"
+        blamed = getattr(report.first, side, None)
+        first, others = next((fault for fault in self.faults if fault.node == blamed), self.faults[0]), self.faults
+        if report.verdict != "different" or first.node == blamed:
+            k, others = rows.get(first.node), [fault for fault in self.faults if fault is not first]
+            names = (first.node,) * 2 if k is None else (report.layers[k].original, report.layers[k].transformed)
+            report.fail(Difference(*names, f"a hardware {first.op}{whose}", first.kind, first.text, k))
+        report.proved = False
+        report.notes += _first_few([f"{'in the original, ' * of_original}{fault}" for fault in others])
+
+
+def _first_few(notes: Sequence[str]) -> list[str]:
+    more = len(notes) - _SHOWN_NOTES
+    return [*notes[:_SHOWN_NOTES], *[f"and {more} more of that kind"] * (more > 0)]

@@ -14,6 +14,7 @@ from mtop.kernels.process import cached
 from mtop.runtime.network import Network
 from mtop.runtime.samples import Samples
 from mtop.verification.binding import fix_random_ops
+from mtop.verification.hardware import DeclaredTypes
 from mtop.verification.inputs import Generated, Source
 from mtop.verification.outputs import Tolerance
 from mtop.verification.proof.prover import Lesson, Original
@@ -81,6 +82,10 @@ class Reference:
         return (
             f"generated with seed {self.options.seed}: {self.generated.description}" if self.generated else "as given"
         )
+
+    @cached
+    def declared(self) -> DeclaredTypes:
+        return DeclaredTypes.of(self.subject.network, self.assumed)
 
     def is_ordinary(self, numbers: Array) -> Array:
         return self.generated.is_ordinary(numbers) if self.generated else np.ones(len(numbers), bool)

@@ -63,7 +63,7 @@ def conclude(report: Report, evidence: Evidence, own_data: bool) -> None:
     report.first = judge.first_flip()
     report.verdict = "rounding" if report.first else plain_verdict(tally.outputs)
     for pair in judge.layers:
-        if pair.breaks_input_ties and not (own_data and pair.rounding):
+        if pair.breaks_input_ties and not pair.rounding:
             report.notes.append(f"{pair.b.name} breaks the input's ties differently; no sample hit them")
     if unread := [
         found.b.name

@@ -8,7 +8,7 @@ from qonnx.core.modelwrapper import ModelWrapper
 from qonnx.core.onnx_exec import execute_onnx
 
 import mtop
-from tests.helpers import graph, weight
+from tests.helpers import graph, set_label, weight
 from tests.transforms.exports import KINDS, samples
 
 F = np.float32
@@ -87,3 +87,16 @@ def test_bad_inputs_write_nothing(cli):
     assert "x.npy: input 'x'" in cli("inspect", "m.onnx", "-i", "x.npy", "--json", "m.json", status=2).output
     assert not Path("m.json").exists()
     assert "overwrite" in cli("inspect", "m.onnx", "-i", "x.npy", "--json", "x.npy", status=2).output
+
+
+def test_data_that_belies_the_inputs_label_is_flagged(cli):
+    model = set_label(dense(), "x", "INT4")
+    assert inspected(cli, model, F(X))[0]["flags"] == []
+    assert "input 'x' is labelled INT4, but" in inspected(cli, model, F(X * 0.3))[0]["flags"][0]
+
+
+def test_a_quantizer_that_no_input_moves_is_flagged(cli):
+    """Brevitas exports a QuantReLU of one bit like this."""
+    model = graph("(float[1,3] x) => (y) { r = Relu(x) y = q.BipolarQuant(r, one) }", one=1)
+    (flag,) = inspected(cli, model)[0]["flags"]
+    assert "(BipolarQuant): no input changes its level" in flag

@@ -32,6 +32,9 @@ def test_it_names_what_stays_in_float_until_the_input_has_a_type(cli):
     output = cli("streamline", "export.onnx", "-o", "out.onnx", "--input-type", "UINT8", "-i", "pixels.npy").output
     assert "in float" not in output and "5 samples" in output and "wrote out.onnx: proved" in output
     assert labels(onnx.load("out.onnx"))["x"] == "UINT8"
+    np.save("pixels", F([[0.5] * 6]))
+    refused = cli("streamline", "export.onnx", "-o", "out.onnx", "--input-type", "UINT8", "-i", "pixels.npy", status=2)
+    assert "pixels.npy: input 'x' is labelled UINT8, but the samples hold other numbers" in refused.stderr
 
 
 def test_it_writes_nothing_if_the_proof_fails(cli, export, monkeypatch):

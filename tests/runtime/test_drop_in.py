@@ -94,6 +94,6 @@ def test_nothing_else_imports_qonnx_or_torch():
         import sys, mtop
         from mtop.cli.demo import demo
         [getattr(mtop, name) for name in mtop.__all__]
-        demo()
+        demo(None)
         assert not {"qonnx", "torch", "finn"} & set(sys.modules)
     """)

@@ -127,7 +127,7 @@ def test_ctrl_c_at_any_moment_leaves_things_working():
 
 
 def test_ctrl_c_on_the_command_line(cli, monkeypatch):
-    def interrupt():
+    def interrupt(_):
         raise KeyboardInterrupt
 
     monkeypatch.setattr("mtop.cli.demo.demo", interrupt)

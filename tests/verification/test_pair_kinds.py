@@ -413,3 +413,17 @@ def test_a_fault_is_found_though_no_sample_shows_it(name):
 def test_a_false_label_outside_the_hardware_is_a_note():
     report = mtop.verify(CHAIN.model(), set_label(CHAIN.model(), "fc", "INT4"))
     assert (report.ok, report.proved, "'fc' is labelled INT4" in " ".join(report.notes)) == (True, True, True)
+
+
+@pytest.mark.parametrize("name", ["a narrow accumulator", "unsorted RTL rows"])
+def test_faulty_hardware_passes_in_no_role(name):
+    right, faulty = (net.model() for net in FAULTS[name][:2])
+    x = np.zeros((1, 6), F)
+    context = mtop.execute_onnx(faulty, {"x": x}, return_full_exec_context=True)
+    pairs = mtop.verify(right, faulty), mtop.verify(faulty, right, x)
+    saved = mtop.verify(faulty, inputs=x, expected=context["y"]), mtop.verify(faulty, expected=context)
+    for report in (*pairs, *saved):
+        assert (report.verdict, report.proved) == ("different", False), str(report)
+    assert [[layer.status for layer in report.layers] for report in pairs] == [["different"]] * 2
+    assert {report.first.kind for report in saved} == {FAULTS[name][3]}
+    assert name != "a narrow accumulator" or "of the original" in pairs[1].first.detail
