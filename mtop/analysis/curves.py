@@ -24,6 +24,7 @@ from mtop.ops.kinds.elementwise import Interval
 _ULPS = 4  # how far one op, and its counterpart in a rewritten graph, may round
 _APPROXIMATE_ULPS = 16
 _MOST_STEPS_IN_REACH = 2.0**16
+_MOST_ROW_JUMPS = 1 << 20  # a row is compared in one piece
 _MOST_PLAIN_POINTS = 1 << 20  # to tabulate a curve that is no step function
 
 
@@ -255,8 +256,10 @@ class Curve:
         if not self.is_stepped and not points <= _MOST_PLAIN_POINTS:
             return None
         if self.gives_whole and self.is_monotonic:
-            levels = np.abs(np.diff(self.at(self.rows, self.ends))).sum()
-            if min(levels, points) > MOST_JUMPS:
+            jumps = np.minimum(
+                np.abs(np.diff(self.at(self.rows, self.ends))), np.diff(self.ends) if self.whole else np.inf
+            )
+            if jumps.sum() > MOST_JUMPS or jumps.max() > _MOST_ROW_JUMPS:
                 return None
 
         def may_vary(rows: Array, low: Array, high: Array) -> Array:

@@ -198,6 +198,8 @@ class Terms:
         unpadded = np.where(windows() == PADDING, PADDING, places.ravel()[windows()])
         if (unpadded == PADDING).all(axis=-1).any():
             source, unpadded = pool.x, windows()
+        elif source is not pool.x:
+            unpadded = _without_repeats(unpadded)
         found = [trace.pooled(pool, unpadded) for trace in self._traces_of(source)]
         if all(found):
             self._traces[y] = [trace for trace in found if trace]
@@ -208,7 +210,7 @@ class Terms:
         return Maximum(y, held, _shape(y), [self._operand(pool.x, x)], pool, lambda: unpadded, signs)
 
     def _before_padding(self, pool: Pool) -> tuple[ir.Value, Array]:
-        """The tensor before any padding that can never win, and each place's index in it."""
+        """The tensor before any padding that can never win or that repeats elements, and each place's index in it."""
         value, source, moves, passed = pool.x, pool.x, [], 0
         while isinstance(move := self.facts.explanation(value), Move) and move.is_static:
             if move.fill is not None:
@@ -218,9 +220,17 @@ class Terms:
                     break
             moves.append((move, value))
             value = move.x
-            if move.fill is not None:
+            if move.fill is not None or move.pads:
                 source, passed = value, len(moves)
         return source, traces.composed([move.picks(result) for move, result in moves[:passed]], _shape(pool.x))
+
+
+def _without_repeats(windows: Array) -> Array:
+    """With padding in place of each index that its window has had already."""
+    order = np.argsort(windows, axis=-1, kind="stable")
+    is_repeat = np.zeros(windows.shape, bool)
+    np.put_along_axis(is_repeat, order[..., 1:], np.diff(np.take_along_axis(windows, order, -1)) == 0, -1)
+    return np.where(is_repeat, PADDING, windows)
 
 
 def _shape(value: ir.Value) -> tuple[int, ...]:

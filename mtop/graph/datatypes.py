@@ -42,6 +42,15 @@ def integer_range(datatype: str | None) -> tuple[int, int, int] | None:
     return (0, count - 1, 1) if match[1] else (-count // 2, count // 2 - 1, 1)
 
 
+def fixed_point(datatype: str | None) -> tuple[float, float, float] | None:
+    """(least, greatest, step) of a fixed-point datatype, or None for any other."""
+    match = re.fullmatch(r"FIXED<([1-9]\d?), ?(-?\d\d?)>", datatype or "")
+    if match is None:
+        return None
+    half, step = 2.0 ** (int(match[2]) - 1), 2.0 ** (int(match[2]) - int(match[1]))
+    return -half, half - step, step
+
+
 def bit_width(datatype: str | None) -> int | None:
     limits = integer_range(datatype)
     return None if limits is None else ((limits[1] - limits[0]) // limits[2]).bit_length()

@@ -4,6 +4,7 @@ Every tensor keeps its name. A constant's data goes into `const_value`; its node
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
 
 import onnx_ir as ir
@@ -23,6 +24,7 @@ from mtop.kernels.base import MtopError, about
 from mtop.kernels.threshold.thresholds import result_dtype
 from mtop.ops import table
 from mtop.ops.axis import AmbiguousAxis
+from mtop.ops.kinds.elementwise import goes_in_pairs
 from mtop.runtime.folding import Folder, folding_copy
 
 _SAFE_OPSET = 17
@@ -105,8 +107,18 @@ class _Sweep:
             with self._blaming(node, lenient=op is None and graph is not self.model.graph):
                 if op is None:
                     shapes.infer(node, self.model.opset_imports)
-                for built in table.expand(self.editor, node, op) if op else [node]:
+                for built in table.expand(self.editor, node, op) if op else self._in_pairs(node):
                     self.folder.note(built)
+
+    def _in_pairs(self, node: ir.Node) -> list[ir.Node]:
+        """The nodes that compute a standard one's result."""
+        if not goes_in_pairs(node):
+            return [node]
+        editor, (*front, last) = self.editor.at(node), node.inputs
+        node.replace_input_with(0, functools.reduce(functools.partial(editor.op, node.op_type), front))
+        node.replace_input_with(1, last)
+        node.resize_inputs(2)
+        return [*editor.created, node]
 
     @contextlib.contextmanager
     def _blaming(self, node: ir.Node, lenient: bool) -> Iterator[None]:

@@ -142,6 +142,8 @@ class Baseline:
             reference.declared.add_faults_to(report, of_original=True)
         for a, b, bound in zip(ours, network.inputs, bindings, strict=True):
             report.changes += _changes(a, b, bound)
+            if report.verdict != "different" and (lost := _lost_inputs(a, b)):
+                report.fail(lost)
         if self.inputs is not None and self._is_later and reference.generated:
             report.notes.append("the given inputs do not fit this interface, so inputs were generated")
         return report
@@ -166,6 +168,17 @@ def _assumed(ours: ir.Value, theirs: ir.Value, label: str | None) -> Scaled:
     if not own.whole or other.scale != 1:
         return other
     return Scaled.integers(int(max(own.span[0], other.span[0])), int(min(own.span[1], other.span[1])))
+
+
+def _lost_inputs(ours: ir.Value, theirs: ir.Value) -> Difference | None:
+    """A tensor of integers may be narrower than a float, but not than the original's label."""
+    label = binding.integer_label(ours)
+    if label is None or not is_numeric(theirs) or dtype_of(theirs).kind == "f":
+        return None
+    if assumption(ours, label).span == _assumed(ours, theirs, label).span:
+        return None
+    cause = f"the original's input is labelled {label}, but a tensor of {dtype_of(theirs)} cannot hold all of that"
+    return Difference(f"input {ours.name}", theirs.name, "at numbers that it cannot be given", "type", cause)
 
 
 def _changes(ours: ir.Value, theirs: ir.Value, bound: Binding) -> list[str]:

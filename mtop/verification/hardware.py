@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from mtop.analysis.facts import Facts
 from mtop.analysis.scaled import Scaled
-from mtop.graph.datatypes import holds, integer_range, label, smallest_datatype
+from mtop.graph.datatypes import fixed_point, holds, integer_range, label, smallest_datatype
 from mtop.graph.values import constant, is_numeric, origin
 from mtop.kernels.base import Array, about
 from mtop.ops.finn.declared import declared, unsorted_row
@@ -53,9 +53,12 @@ def _extremes(value: ir.Value, facts: Facts) -> Array | None:
 
 
 def _misfit(values: Array, datatype: str) -> str | None:
+    span = f"{float(values.min()):.10g} to {float(values.max()):.10g}"
+    if limits := fixed_point(datatype):  # only the range: the bits of a fraction are for the user to choose
+        return None if limits[0] <= values.min() and values.max() <= limits[1] else span
     if holds(datatype, values):
         return None
-    span, needed = f"{float(values.min()):.10g} to {float(values.max()):.10g}", smallest_datatype(values)
+    needed = smallest_datatype(values)
     return f"{span}, not all whole numbers" if needed == "FLOAT32" else f"{span}, which needs {needed}"
 
 
@@ -78,9 +81,9 @@ def type_faults(model: ir.Model, facts: Facts) -> list[TypeFault]:
         if node is not None and (row := unsorted_row(node)) is not None:
             text = f"row {row} of its thresholds does not ascend, and the RTL layer does a binary search"
             faults.append(TypeFault(*origin(node), "unsorted", text))
-        stated = [one for one in declared(value) if integer_range(one.datatype)]
+        stated = [one for one in declared(value) if integer_range(one.datatype) or fixed_point(one.datatype)]
         values = _extremes(value, facts) if stated else None
-        if values is None or (value.const_value is None and _is_any_integer(facts[value], value)):
+        if values is None or not values.size or (value.const_value is None and _is_any_integer(facts[value], value)):
             continue
         for one in stated:
             if misfit := _misfit(values, one.datatype):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import threadpoolctl
 
-from mtop.analysis.terms import Cut
+from mtop.analysis.terms import Cut, Layer
 from mtop.graph.values import dtype_of, is_numeric, name_of
 from mtop.kernels.base import Array
 from mtop.kernels.jit.threads import in_order
@@ -22,6 +22,7 @@ from mtop.verification.proof.lessons import lessons_of
 from mtop.verification.proof.matching import Pairing
 from mtop.verification.proof.outputs import prove_output
 from mtop.verification.proof.prover import Lesson, Proof
+from mtop.verification.proof.variables import Spread
 from mtop.verification.reference import Reference, on_generated_inputs
 from mtop.verification.report import Report
 from mtop.verification.runs import Run, Runner
@@ -52,16 +53,27 @@ class _Pair:
     def _inputs(self, stacks: Sequence[Array]) -> list[Array]:
         return for_inputs(self.b.network, self.bindings, stacks)
 
+    def _first_numbers(self, pairing: Pairing) -> tuple[Array, Array]:
+        """Of both cuts, as (a few samples, elements)."""
+        pilot = self.reference.pilot
+        if isinstance(pairing.a, Layer):
+            self._pilot = self._pilot or [self.runner.run(self._inputs(inputs)) for inputs, _ in pilot]
+            ours = [run.numbers[pairing.a.value] for _, run in pilot]
+            theirs = [run.numbers[pairing.b.value] for run in self._pilot]
+        else:
+            old, new = self.a.program([pairing.a.value]), self.b.program([pairing.b.value])
+            ours = [old.run_stack(inputs)[0].reshape(-1, pairing.a.size) for inputs, _ in pilot]
+            theirs = [new.run_stack(self._inputs(inputs))[0].reshape(-1, pairing.b.size) for inputs, _ in pilot]
+        return np.concatenate(ours), np.concatenate(theirs)
+
     def _agreement(self, pairing: Pairing) -> float:
-        self._pilot = self._pilot or [self.runner.run(self._inputs(inputs)) for inputs, _ in self.reference.pilot]
-        ours = np.concatenate([run.numbers[pairing.a.value] for _, run in self.reference.pilot])
-        theirs = np.concatenate([run.numbers[pairing.b.value] for run in self._pilot])
+        ours, theirs = self._first_numbers(pairing)
         expected = pairing.carried_over(ours)
         varies = len(expected) < 2 or (expected != expected[:1]).any()
         return float(np.isclose(expected, pairing.found(theirs), 1e-5, 0, True).mean()) * varies
 
-    def _attempt(self, lessons: Sequence[Lesson], magnified: bool, bypassed: frozenset[Cut] = frozenset()) -> Findings:
-        original = self.reference.original(bypassed, lessons, magnified)
+    def _attempt(self, lessons: Sequence[Lesson], spread: Spread, bypassed: frozenset[Cut] = frozenset()) -> Findings:
+        original = self.reference.original(bypassed, lessons, spread)
         values = [original.side.variables.of(self.a.terms.real(value)) for value in self.a.network.inputs]
         inputs = [
             binding.arranged(x.reshape(ROUNDS, *x.shape[1:])) for binding, x in zip(self.bindings, values, strict=True)
@@ -72,21 +84,24 @@ class _Pair:
             proof, self.ends, [prove_output(original.side, proof.side, ends, allowed[1]) for ends, allowed in outputs]
         )
 
-    def _learn(self, magnified: bool) -> tuple[Findings, list[Lesson]]:
+    def _learn(self, spread: Spread) -> tuple[Findings, list[Lesson]]:
         lessons: list[Lesson] = []
-        findings = self._attempt(lessons, magnified)
+        findings = self._attempt(lessons, spread)
         for _ in range(_MOST_RETRIES):
             if findings.proved or not (more := list(lessons_of(findings.proof))):
                 break
             lessons += more
-            findings = self._attempt(lessons, magnified)
+            findings = self._attempt(lessons, spread)
         return findings, lessons
 
     def _prove(self) -> Findings:
-        findings, lessons = self._learn(magnified=False)
+        spread = Spread.OWN
+        findings, lessons = self._learn(spread)
+        if findings.proved and (self.a.mixes_widths or self.b.mixes_widths):
+            findings, lessons = self._learn(spread := Spread.EVEN)
         if findings.proved and (self.a.mixes_unbounded or self.b.mixes_unbounded):
-            return dataclasses.replace(findings, fails_when_large=not self._learn(magnified=True)[0].proved)
-        return with_lone_layers_bypassed(findings, functools.partial(self._attempt, lessons, False))
+            return dataclasses.replace(findings, fails_when_large=not self._learn(Spread.HUGE)[0].proved)
+        return with_lone_layers_bypassed(findings, functools.partial(self._attempt, lessons, spread))
 
     def _sample(self, sampler: Sampler) -> Tally:
         reference, options = self.reference, self.reference.options

@@ -18,6 +18,7 @@ from mtop.verification.hardware import DeclaredTypes
 from mtop.verification.inputs import Generated, Source
 from mtop.verification.outputs import Tolerance
 from mtop.verification.proof.prover import Lesson, Original
+from mtop.verification.proof.variables import Spread
 from mtop.verification.runs import Run, Runner
 from mtop.verification.subject import Subject
 
@@ -124,10 +125,10 @@ class Reference:
     def _original(self) -> Original:
         return Original(self.subject, self.options.seed)
 
-    def original(self, bypassed: frozenset[Cut], lessons: Sequence[Lesson], magnified: bool) -> Original:
+    def original(self, bypassed: frozenset[Cut], lessons: Sequence[Lesson], spread: Spread) -> Original:
         own = bypassed.intersection(self.subject.cuts)
         return (
-            Original(self.subject, self.options.seed, own, lessons, magnified)
-            if own or lessons or magnified
+            Original(self.subject, self.options.seed, own, lessons, spread)
+            if own or lessons or spread is not Spread.OWN
             else self._original
         )

@@ -118,7 +118,8 @@ class _Levels:
 
     def explained(self, index: Array, roots: Array, largest: Array, ours: Array, theirs: Array) -> tuple[Array, Array]:
         """Whether rounding explains each flip, and the original's root. The arrays are columns, with b's root."""
-        pairing, coarsest = self.pairing, max(self._findings.a.roundoff, self._findings.b.roundoff)
+        pairing = self.pairing
+        coarsest = max(self._findings.a.roundoff_in(self.a.root), self._findings.b.roundoff_in(self.b.root))
         most = (
             np.inf
             if self.b.curve.whole and np.isfinite(sum(self._noise))

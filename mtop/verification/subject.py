@@ -21,6 +21,9 @@ from mtop.runtime.network import Network
 from mtop.runtime.program import Program
 from mtop.runtime.sizes import refuse_huge_tensors
 
+_FLOAT32_ROUNDOFF = 2.0**-24
+_LIKE_WIDTHS = 32  # how many times as many levels one term of a sum may have as another
+
 
 class Ending(NamedTuple):
     """An output, and the scores that it is made of by a last ranking or softmax. Without one they are the output."""
@@ -96,16 +99,47 @@ class Subject:
     def roundoff(self) -> float:
         """Of the coarsest float type that it computes in."""
         values = (value for node in self.part.nodes for value in node.outputs if is_numeric(value))
-        return max([2.0**-24, *(roundoff(dtype_of(value)) for value in values)])
+        return max([_FLOAT32_ROUNDOFF, *(roundoff(dtype_of(value)) for value in values)])
+
+    @cached
+    def _roundoffs(self) -> dict[ir.Value, float]:
+        """For each tensor: that of the coarsest type since the last levels, which forget all rounding."""
+        found, levels = dict[ir.Value | None, float](), {layer.value for layer in self.stepped}
+        for node in self.part.nodes:
+            for y in filter(is_numeric, node.outputs):
+                inherited = () if y in levels else (found.get(x, 0.0) for x in node.inputs)
+                own = (roundoff(dtype_of(x)) for x in (y, *node.inputs) if x is not None and is_numeric(x))
+                found[y] = max([*own, *inherited])
+        return {y: unit for y, unit in found.items() if y is not None}
+
+    def roundoff_in(self, root: Term) -> float:
+        """Of the coarsest float type that a polynomial is computed in."""
+        if self.roundoff == _FLOAT32_ROUNDOFF:
+            return self.roundoff
+        return max(_FLOAT32_ROUNDOFF, *(self._roundoffs.get(term.value, 0.0) for term in upstream([root], is_cut)))
+
+    @property
+    def _roots(self) -> list[Term]:
+        """Its polynomials."""
+        return [*(x.term for cut in self.cuts for x in cut.operands), *(self.terms[y] for y in self.network.outputs)]
 
     @cached
     def mixes_unbounded(self) -> bool:
         """Whether some polynomial has unbounded elements in a product, or beside those of another cut."""
-        roots = [operand.term for cut in self.cuts for operand in cut.operands]
-        for root in (*roots, *(self.terms[value] for value in self.network.outputs)):
+        for root in self._roots:
             terms = upstream([root], is_cut)
             unbounded = any(is_cut(term) and np.isinf(term.held.high - term.held.low).any() for term in terms)
             if unbounded and sum(isinstance(term, Cut | Multiplied) for term in terms) > 1:
+                return True
+        return False
+
+    @cached
+    def mixes_widths(self) -> bool:
+        """Whether some real polynomial has elements with many levels beside others with far fewer, or with none."""
+        for root in (root for root in self._roots if not root.held.whole):
+            helds = (cut.held for cut in cuts_before(root))
+            widths = [float((x.high - x.low).max()) if x.whole and x.bounded else 1.0 for x in helds]
+            if widths and max(widths) > _LIKE_WIDTHS * min(widths):
                 return True
         return False
 

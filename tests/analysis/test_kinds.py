@@ -130,6 +130,8 @@ PRODUCTS = [
     "y = Conv <group = 2, pads = [1, 1, 0, 0]> (x, grouped, six)",
     "a = Reshape(x, flat) y = Conv <group = 2, pads = [2, 0], strides = [2]> (a, line)",
     "y = ConvTranspose(x, spread)",
+    "y = ConvTranspose <strides = [2, 2], output_shape = [5, 8]> (x, spread)",
+    *(f'y = ConvTranspose <strides = [2, 1], auto_pad = "SAME_{end}"> (x, spread)' for end in ("UPPER", "LOWER")),
     "y = ConvTranspose <group = 2, strides = [2, 3], pads = [0, 3, 1, 0], output_padding = [1, 2]> (x, spread, six)",
     "a = Reshape(x, flat) y = ConvTranspose <dilations = [2], strides = [3]> (a, line)",
     "y = MatMul(x, matrix)",

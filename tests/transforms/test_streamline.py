@@ -105,6 +105,8 @@ GEOMETRIES = [
     ((3, 4), {"op_type": "ConvTranspose", "kernel": (2, 2), "strides": [2, 2]}),
     ((3, 4), {"op_type": "ConvTranspose", "kernel": (4, 3), "strides": [2, 3], "pads": [1, 0, 1, 2], "group": 2}),
     ((3, 3), {"op_type": "ConvTranspose", "kernel": (3, 3), "strides": [2, 2], "dilations": [2, 1], "group": 4}),
+    ((3, 4), {"op_type": "ConvTranspose", "kernel": (3, 4), "strides": [2, 2], "auto_pad": "SAME_UPPER"}),
+    ((3, 4), {"op_type": "ConvTranspose", "kernel": (3, 3), "strides": [2, 2], "output_shape": [6, 8]}),
     ((1, 1), {"op_type": "ConvTranspose", "kernel": (3, 3)}),
     ((5, 5), {"op_type": "ConvTranspose", "kernel": (2, 2), "pads": [2, 0, 0, 2]}),
     ((5,), {"op_type": "ConvTranspose", "kernel": (3,), "strides": [2], "pads": [1, 1], "output_padding": [1]}),
@@ -212,6 +214,14 @@ def test_sums_and_joins_of_scales_with_a_common_unit(lower):
     a, b = net.quant("x", scale=0.5), net.block(net.quant("x"), 3, 3, scale=0.125)
     x = net.op("Concat", net.relu(net.op("Sub", a, b), scale=0.25), b, net.op("Mul", a, -3), axis=1)
     checked(net.model(net.head(net.block(x, 9, 2), 32)), lower)
+
+
+@both_forms
+def test_a_resize_by_sizes_and_a_sum_of_three(lower):
+    text = """(float[1,2,3,3] x) => (float[1,2,6,6] y) { a = q.Quant <signed = 1, narrow = 0> (x, half, zero, four)
+        b = Relu(a) c = Sum(a, b, a) d = Resize <mode = "nearest"> (c, , , sizes) y = Conv(d, w) }"""
+    export = graph(text, half=0.5, zero=0, four=4, sizes=np.int64([1, 2, 6, 6]), w=F([1, -2, 3, 1]).reshape(2, 2, 1, 1))
+    assert_proved(export, checked(export, lower), samples=4)
 
 
 def test_a_quantizer_that_changes_nothing_needs_no_node():

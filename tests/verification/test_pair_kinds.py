@@ -196,6 +196,11 @@ def pools():
     rewrite("an integer pool", trunc, Net(IMAGE, f"{FRONT} y = {integer}", "INT3"))
     fault("Trunc's rounding", trunc, trunc.but("FLOOR", "ROUND"), "y", None)
 
+    window = "kernel_shape = [3, 3], strides = [2, 2]"
+    padded = Net(IMAGE, f"{FRONT} y = MaxPool <{window}, {SAME}> (first)", "INT3", pads=np.int64([0, 0, 1, 1] * 2))
+    repeated = padded.but("y = ", 'wide = Pad <mode = "edge"> (first, pads) y = ', f", {SAME}> (first)", "> (wide)")
+    rewrite("edges repeated before a MaxPool", padded, repeated)
+
     whole = Net(IMAGE, f"{FRONT} mean = GlobalAveragePool(first) y = {UNSIGNED}(mean, step, zero, eight)", "INT3")
     narrow = whole.but(f"y = {UNSIGNED}(mean", f"narrow = Clip(mean, zero, top) y = {UNSIGNED}(narrow", top=6)
     fault("a global pool that saturates", whole, narrow, ("narrow", "y"), None)
@@ -280,6 +285,42 @@ def attention():
     net = Net("float[1,4,6] x", body, "INT4", s=[[-30.5, -2.5, 20.5, 45.5, 70.5, 99.5, 130.5]], fine=0.0613)
     rewrite("thresholds rounded and clipped after a product", net, net.but(s=[[0, 0, 21, 46, 71, 100, 131]]))
     fault("the temperature", net, net.but(quarter=0.255), "act", "scale")
+    seen = np.tril(np.ones((4, 4), bool))
+    added = net.but("soft = Softmax <axis = -1> (temper)", "masked = Add(temper, mask) soft = Softmax(masked)")
+    added = added.but(mask=np.where(seen, 0, -1e9).tolist(), quarter=0.2513)
+    rewrite("a mask of another size", added, added.but(mask=np.where(seen, 0, -1e4).tolist()))
+    rewrite("a mask by Where", added, added.but("Add(temper, mask)", "Where(seen, temper, mask)", seen=seen))
+    fault(
+        "a mask that shows one more",
+        added,
+        added.but(mask=np.where(seen | np.eye(4, k=1, dtype=bool), 0, -1e9).tolist()),
+        "act",
+        None,
+    )
+
+    # The third class is never read, and wins only at one corner of the inputs.
+    body = "fc = MatMul(x, l) s = Add(fc, b) soft = Softmax(s) y = Gather <axis = 1> (soft, read)"
+    weights = np.column_stack([integers(0, -3, 4, 16, 2), F([4, -4] * 8)])
+    hidden = Net("float[1,16] x", body, "INT4", l=weights, b=[0, 0, -380], read=np.int64([0, 1]))
+    fault("a class that rarely wins", hidden, hidden.but(l=weights * F([1, 1, 0])), "y", None)
+
+
+def sizes():
+    """A small term beside a large one, or beside a coarse type."""
+    body = """wide = q.Quant(x, step, zero, bits) narrow = q.Quant(z, other, zero, four) left = MatMul(wide, v)
+        right = MatMul(narrow, w) sum = Add(left, right) y = q.Quant(sum, last, zero, eight)"""
+    both = Net("float[1,6] x, float[1,6] z", body, bits=16, other=0.3131, last=0.777, v=integers(0, -127, 128, 6, 6))
+    rewrite("branches of unlike widths", both, both.but("Add(left, right)", "Sum(right, left, zero)"))
+    fault("a weight of the narrow branch", both, both.but(w=plus(W, (2, 3))), "y", "weights", "'right'", channel=3)
+    fault("the narrow branch negated", both.but(bits=20), both.but(bits=20, w=-W), "y", "scale")
+
+    weights = integers(1, -127, 128, 64, 6) * F(0.01)
+    body = f"fc = MatMul(x, w) act = {UNSIGNED}(fc, coarse, zero, three) y = Cast <to = 10> (act)"
+    half = Net("float[1,64] x", body, w=weights, coarse=1.3)
+    fault("a weight before float16", half, half.but(w=plus(weights, (2, 3), 0.01)), "act", "weights", channel=3)
+
+    scaled = CHAIN.but("last = MatMul(act, l)", "each = Mul(act, gains) last = MatMul(each, l)", gains=[0.5] * 6)
+    fault("one channel's scale", scaled, scaled.but(gains=[0.5, 0.5, 1.5, 0.5, 0.5, 0.5]), "y", "scale")
 
 
 def endings():
@@ -317,7 +358,16 @@ def inputs():
     table = Net("int64[1,3] x", "row = Gather(e, x) fc = MatMul(row, v) y = q.MultiThreshold <axis = 2> (fc, t)")
     table = table.but(e=integers(9, -8, 8, 40, 6))
     rewrite("an embedding", table, table.but(t=T - 0.5))
-    fault("an embedding's entry", table, table.but(e=plus(table.constants["e"], (39, 1), 3)), "row", "function")
+    fault(
+        "an embedding's entry", table, table.but(e=plus(table.constants["e"], (39, 1), 3)), "row", "function", "row 39"
+    )
+    unread = table.but(v=V * F([0, 1, 1, 1, 1, 1])[:, None])
+    rewrite("an embedding's unread column", table.but(e=table.constants["e"][:, 1:].copy(), v=V[1:]), unread)
+    reals = F(np.random.default_rng(0).normal(size=(400, 6)))
+    swapped = table.but(e=reals[[*range(100), 101, 100, *range(102, 400)]])
+    fault("two embeddings swapped", table.but(e=reals), swapped, "row", "function", "row 10")
+    signed = folded.but("float[", "int8[", "y = q.MultiThreshold(x", "a = Cast <to = 1> (x) y = q.MultiThreshold(a")
+    fault("signed bytes for unsigned ones", folded, signed, "x", "type", "UINT8")
 
 
 def hardware():
@@ -345,6 +395,12 @@ def hardware():
     fault("unsorted RTL rows", CHAIN, unsorted, "act", "unsorted", "row 4")
     narrow = rtl.but('weightDataType = "INT9"', 'weightDataType = "INT4"')
     fault("a narrow threshold type", CHAIN, narrow, "act", "type", "its thresholds")
+
+    fixed = CHAIN.but(
+        "q.MultiThreshold", f'{FINN}.Thresholding <weightDataType = "FIXED<8,6>", outputDataType = "UINT3">'
+    )
+    rewrite("fixed-point thresholds", CHAIN, fixed)
+    fault("a narrow fixed-point type", CHAIN, fixed.but("8,6", "8,4"), "act", "type", "FIXED<8,4>", "its thresholds")
 
     window = "ConvKernelDim = [2, 2], Stride = [1, 1], Dilation = [1, 1], IFMDim = [3, 3], IFMChannels = 4"
     body = f"""window = {FINN}.ConvolutionInputGenerator <{window}, depthwise = 1, SIMD = 4> (x)
@@ -376,7 +432,20 @@ def spellings():
     fault("a threshold at opset 7, on floats", old, table.but(t=plus(F(edges), (0, 3))), "n", "threshold")
 
 
-for family in (chains, residuals, joins, borders, pools, quantizers, attention, endings, inputs, hardware, spellings):
+for family in (
+    chains,
+    residuals,
+    joins,
+    borders,
+    pools,
+    quantizers,
+    attention,
+    sizes,
+    endings,
+    inputs,
+    hardware,
+    spellings,
+):
     family()
 
 
@@ -427,3 +496,17 @@ def test_faulty_hardware_passes_in_no_role(name):
     assert [[layer.status for layer in report.layers] for report in pairs] == [["different"]] * 2
     assert {report.first.kind for report in saved} == {FAULTS[name][3]}
     assert name != "a narrow accumulator" or "of the original" in pairs[1].first.detail
+
+
+def test_a_scale_may_move_past_an_unknown_op_but_no_threshold_may_hide_behind_one():
+    def net(middle, **constants):
+        body = f"{FRONT} {middle} y = q.MultiThreshold(large, t)"
+        return Net(IMAGE, body, "INT3", by=[1, 1, 2, 2], **{"t": [[0.3, 0.8, 1.74]]} | constants).model()
+
+    resize = 'Resize <mode = "linear">'
+    before = f"scaled = Mul(first, quarter) large = {resize}(scaled, , by)"
+    report = mtop.verify(net(before), net(f"wide = {resize}(first, , by) large = Mul(wide, quarter)"))
+    assert (report.ok, report.proved) == (True, False), str(report)
+    respelled = before.replace('"linear"', '"linear", cubic_coeff_a = -0.5')
+    report = mtop.verify(net(before), net(respelled, t=[[0.3, 0.8, 1.745]]))
+    assert (report.verdict, report.differing_samples, report.first.kind) == ("different", 0, "threshold"), str(report)

@@ -29,6 +29,7 @@ from mtop.ops.kinds.broadcast import along
 
 Interval = tuple[Array, Array]
 _OPSET_FOR_ROUNDING = 17
+_VARIADIC = ("Sum", "Max", "Min")
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,7 +122,13 @@ def bounds(function: Function, operands: Sequence[Interval | Array]) -> Interval
 
 def broadcasts_without_kind(node: ir.Node) -> bool:
     """Whether a node that the table cannot describe still lines its inputs up by broadcasting."""
-    return standard_op(node) in ("Mod", "Min", "Max", "Sum", "Mean")
+    return standard_op(node) in ("Mod", "Mean", *_VARIADIC)
+
+
+def goes_in_pairs(node: ir.Node) -> bool:
+    """Whether a node of many inputs gives the bits of a chain that takes them two at a time, which has a kind."""
+    has_many = standard_op(node) in _VARIADIC and len(node.inputs) > 2
+    return has_many and all(x is not None and is_numeric(x) and dtype_of(x) != np.float16 for x in node.inputs)
 
 
 def operands_of(node: ir.Node, *more: Any) -> list[Any] | None:

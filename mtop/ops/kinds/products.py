@@ -1,13 +1,13 @@
 """Sums of products: with constant weights, in one normal form, or of two tensors."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from mtop.graph.values import attribute, constant, dims, operand, optional_operand, rank, standard_op
+from mtop.graph.values import attribute, constant, dims, operand, optional_operand, rank, standard_op, static_shape
 from mtop.kernels.base import Array
 from mtop.ops.kinds.broadcast import along
 from mtop.ops.kinds.windows import Windows
@@ -103,13 +103,34 @@ def _read_matrix(node: ir.Node) -> Product | MatrixProduct | None:
     return Product(node, np.asarray if by_rows else np.transpose, bias, gain=gain, output_axis=0 if by_rows else 1)
 
 
+def _transposed_windows(node: ir.Node, kernel: Sequence[int]) -> Windows | None:
+    """Those of the plain convolution that gives the same, once the input's elements are set apart."""
+    mode, stated = attribute(node, "auto_pad", "NOTSET"), Windows.as_stated(node, kernel)
+    if stated is None:
+        return None
+    extra = np.array(attribute(node, "output_padding") or [0] * len(kernel))
+    reaches, before, after = map(np.array, (stated.reaches, stated.before, stated.after))
+    if attribute(node, "output_shape") or mode.startswith("SAME"):
+        lengths, wanted = ((static_shape(value) or ())[2:] for value in (operand(node, 0), node.outputs[0]))
+        if not len(lengths) == len(wanted) == len(kernel):
+            return None
+        totals = np.multiply(stated.strides, np.subtract(lengths, 1)) + extra + reaches - wanted
+        if totals.min() < 0:
+            return None
+        before = (totals + (mode != "SAME_UPPER")) // 2
+        after = totals - before
+    first, last = (tuple(pads.tolist()) for pads in (reaches - 1 - before, reaches - 1 - after + extra))
+    return stated._replace(strides=stated.spreads, spreads=stated.strides, before=first, after=last)
+
+
 def _read_convolution(node: ir.Node) -> Product | None:
     weights, bias, groups = constant(node.inputs[1]), _bias(node), attribute(node, "group", 1)
     if weights is None or bias is None or weights.ndim < 3 or not weights.size:
         return None
     if groups < 1 or len(weights) % groups:
         return None
-    windows, transposed = Windows.of(node, weights.shape[2:]), node.op_type == "ConvTranspose"
+    transposed = node.op_type == "ConvTranspose"
+    windows = (_transposed_windows if transposed else Windows.of)(node, weights.shape[2:])
     outputs, inputs = len(weights), groups * weights.shape[1]
     if transposed:
         inputs, outputs = outputs, inputs
@@ -119,17 +140,11 @@ def _read_convolution(node: ir.Node) -> Product | None:
     bias = along(bias.astype(np.float64), 0, weights.ndim - 1)
     if not transposed:
         return Product(node, np.asarray, bias, windows, groups)
-    if attribute(node, "output_shape") or attribute(node, "auto_pad", "NOTSET").startswith("SAME"):
-        return None
 
     def arrange(array: Array) -> Array:
         by_group = array.reshape(groups, -1, *array.shape[1:]).swapaxes(1, 2)
         return np.flip(by_group.reshape(outputs, -1, *array.shape[2:]), tuple(range(2, array.ndim)))
 
-    extra = attribute(node, "output_padding") or (0,) * len(windows.kernel)
-    before = tuple(reach - 1 - pad for reach, pad in zip(windows.reaches, windows.before, strict=True))
-    after = tuple(reach - 1 - pad + n for reach, pad, n in zip(windows.reaches, windows.after, extra, strict=True))
-    windows = windows._replace(strides=windows.spreads, spreads=windows.strides, before=before, after=after)
     return Product(node, arrange, bias, windows, groups, output_axis=None)
 
 

@@ -27,28 +27,32 @@ class Windows(NamedTuple):
         return cls(tuple(kernel), ones, ones, zeros, zeros, ones)
 
     @classmethod
-    def of(cls, node: ir.Node, kernel: Sequence[int]) -> "Windows | None":
-        """From the attributes that ONNX's convolutions and pools share. None if the padding is not known."""
+    def as_stated(cls, node: ir.Node, kernel: Sequence[int]) -> "Windows | None":
+        """From the attributes that ONNX's convolutions and pools share, with no padding that `auto_pad` adds."""
         size, plain = len(kernel), cls.plain(kernel)
         strides, dilations = (tuple(attribute(node, name) or plain.strides) for name in ("strides", "dilations"))
         mode, pads = attribute(node, "auto_pad") or "NOTSET", attribute(node, "pads") or (0,) * 2 * size
         suits_kernel = (len(strides), len(dilations), len(pads)) == (size, size, 2 * size)
-        if not suits_kernel or min(*strides, *dilations, 1) < 1:
-            return None
-        if mode.startswith("SAME"):
-            lengths = [n for n in (dims(operand(node, 0)) or ())[2:] if n is not None]
-            if len(lengths) != size or max(dilations) > 1:
-                return None
-            last_starts = [(n - 1) // stride * stride for n, stride in zip(lengths, strides, strict=True)]
-            totals = [start + k - n for start, k, n in zip(last_starts, kernel, lengths, strict=True)]
-            if min(totals) < 0:  # releases of onnxruntime differ on whether that crops
-                return None
-            before = [(total + (mode == "SAME_LOWER")) // 2 for total in totals]
-            pads = [*before, *(total - n for total, n in zip(totals, before, strict=True))]
-        elif mode != "NOTSET" and any(pads):
+        if not suits_kernel or min(*strides, *dilations, 1) < 1 or (mode != "NOTSET" and any(pads)):
             return None
         overhangs = bool(attribute(node, "ceil_mode"))
         return cls(plain.kernel, strides, dilations, tuple(pads[:size]), tuple(pads[size:]), plain.spreads, overhangs)
+
+    @classmethod
+    def of(cls, node: ir.Node, kernel: Sequence[int]) -> "Windows | None":
+        """Of a convolution or a pool. None if the padding is not known."""
+        stated, mode = cls.as_stated(node, kernel), attribute(node, "auto_pad", "")
+        if stated is None or not mode.startswith("SAME"):
+            return stated
+        lengths = [n for n in (dims(operand(node, 0)) or ())[2:] if n is not None]
+        if len(lengths) != len(kernel) or max(stated.dilations) > 1:
+            return None
+        last_starts = [(n - 1) // stride * stride for n, stride in zip(lengths, stated.strides, strict=True)]
+        totals = [start + k - n for start, k, n in zip(last_starts, kernel, lengths, strict=True)]
+        if min(totals) < 0:  # releases of onnxruntime differ on whether that crops
+            return None
+        before = tuple((total + (mode == "SAME_LOWER")) // 2 for total in totals)
+        return stated._replace(before=before, after=tuple(total - n for total, n in zip(totals, before, strict=True)))
 
     @property
     def reaches(self) -> tuple[int, ...]:

@@ -195,7 +195,7 @@ class Hardware:
             padded = add_patches(self._editor, self._image(move.x), matrices.as_window(windows))
             return [Placed(padded, IMAGES[rank(move.x)])]
         axes = self._axes_for(move.x)
-        changes = _on_other_axes(move, axes)
+        changes = _on_other_axes(move, axes, self._editor.opset)
         if changes is None:
             return None
         x, (inputs, stated) = self._layouts.arranged(move.x, axes), changes
@@ -331,7 +331,7 @@ def _pads_thin_axis(windows: Windows, x: ir.Value) -> bool:
     return any(n == 1 and b + a for n, b, a in zip(_shape(x)[2:], windows.before, windows.after, strict=False))
 
 
-def _on_other_axes(move: Move, axes: Axes) -> tuple[list[Any], dict[str, Any]] | None:
+def _on_other_axes(move: Move, axes: Axes, opset: int) -> tuple[list[Any], dict[str, Any]] | None:
     """The further inputs and the attributes with which a move does the same to a rearranged tensor."""
     node, size = move.node, rank(move.x) or 0
     stated: dict[str, Any] = dict(node.attributes)
@@ -343,7 +343,7 @@ def _on_other_axes(move: Move, axes: Axes) -> tuple[list[Any], dict[str, Any]] |
 
         def on_axes(data: Array | None) -> Array | None:
             if data is None or len(data) != size:
-                return np.zeros(0, np.float32)
+                return np.zeros(0, np.float32) if opset < 13 else None  # an input may be left out from then on
             return np.array([1 if axis is None else data[axis] for axis in axes], data.dtype)
 
         inputs = [on_axes(constant(value)) for value in node.inputs[1:]]

@@ -76,6 +76,7 @@ class Lengths:
         if kind.windows is None:
             return isinstance(kind, Product) or kind.picks_one or free.isdisjoint(kind.axes)
         pads_to_fit = attribute(kind.node, "auto_pad", "").startswith("SAME") and max(kind.windows.strides) > 1
+        pads_to_fit = pads_to_fit or bool(attribute(kind.node, "output_shape"))
         sums_overhang = isinstance(kind, Pool) and kind.windows.overhangs and not kind.picks_one
         return max(free) < 2 or not (pads_to_fit or sums_overhang)
 

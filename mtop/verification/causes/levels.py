@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from mtop.analysis.terms import Layer, Moved, Total, Weighed, is_cut, upstream
-from mtop.graph.values import origin, show_shape
+from mtop.graph.values import operand, origin, show_shape, static_shape
 from mtop.kernels.base import Array
 from mtop.kernels.process import cached
 from mtop.ops.kinds import Move, kind_of
 from mtop.ops.kinds.broadcast import varying_axes
-from mtop.ops.kinds.steps import THRESHOLDS, count_reached
+from mtop.ops.kinds.steps import LOOKUP, THRESHOLDS, count_reached
 from mtop.ops.quantizers import QuantizerNode
 from mtop.verification.causes import Cause, listed
 from mtop.verification.causes.channels import channels
@@ -167,6 +167,9 @@ def why_levels_differ(flip: Flip, siblings: Sequence[Pairing], pairings: Sequenc
     own[group] = channels(pairing, np.array([flip.place]))[0]
     if boundaries is None or not boundaries.wrong[group].any():
         at = float(b.curve.start_at(found.groups.rows_b[[group]], found.witness[[group], 1:])[0, 0])
+        if a.bend.function.name == b.bend.function.name == LOOKUP:
+            rows = (static_shape(operand(b.bend.node, 0)) or (1,))[0]
+            return Cause("function", f"the embeddings differ in row {int(max(at, -rows)) % rows}")
         return Cause(
             "function", f"the functions differ: where the transformed graph's sum is {at:.6g}, they give other results"
         )

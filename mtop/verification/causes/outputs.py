@@ -51,7 +51,7 @@ def why_values_differ(
     left, right = elements
     angles = prints[0].angles(left, prints[1], right)
     k = int(angles.argmax())
-    if angles[k] > tolerance(old, new, ours.term.held.whole and theirs.term.held.whole):
+    if angles[k] > tolerance(old, ours.term, new, theirs.term, ours.term.held.whole and theirs.term.held.whole):
         sums = Element.of(Operand(ours.term), int(left[k])), Element.of(Operand(theirs.term), int(right[k]))
         return why_sums_differ(*sums, pairings)
     gain, shift = prints[0].relation(left, prints[1], right)

@@ -36,6 +36,10 @@ class Element(NamedTuple):
                 rows += [(term, int(channel), own[channel]) for channel in used if own[channel].any()]
         return rows
 
+    def stated_rows(self) -> list[Array]:
+        """The same as the nodes have them, without the scales of their inputs."""
+        return [term.product.weights[channel].astype(np.float64) for term, channel, _ in self.rows()]
+
     def on_cuts(self, pairings: Sequence[Pairing] | None = None) -> dict[Term, Array]:
         """The weights of the cuts' elements. With pairings, of the original's that those stand for."""
         own: dict[Term, Array] = {
@@ -81,6 +85,10 @@ def _in_same_order(ours: Array, theirs: Array) -> bool:
     )
 
 
+def _same_rows(ours: Sequence[Array], theirs: Sequence[Array]) -> bool:
+    return len(ours) == len(theirs) and all(any(_in_same_order(a, b) for a in ours) for b in theirs)
+
+
 def why_sums_differ(ours: Element, theirs: Element, pairings: Sequence[Pairing]) -> Cause:
     """`pairings` include those of the inputs."""
     rows_a, rows_b = ours.rows(), theirs.rows()
@@ -98,14 +106,16 @@ def why_sums_differ(ours: Element, theirs: Element, pairings: Sequence[Pairing])
     products = [sum(isinstance(term, Weighed) for term in one.weights) for one in (ours, theirs)]
     if (strange or lost or (few and reordered)) and products[0] == products[1]:
         term, channel, _ = (strange or reordered or lost)[0]
-        text = f"the weights of {describe(term.product.node)} differ in its channel {channel}"
+        kind, text = "weights", f"the weights of {describe(term.product.node)} differ in its channel {channel}"
+        if _same_rows(ours.stated_rows(), theirs.stated_rows()):
+            kind, text = "scale", f"a scale differs between the channels that {describe(term.product.node)} reads"
         if few and is_linear:
             k = int(np.searchsorted(ends := np.cumsum([cut.size for cut in cuts]), wrong[0], "right"))
             place = tuple(map(int, np.unravel_index(wrong[0] - ends[k] + cuts[k].size, cuts[k].shape)))
             others = f", and {len(wrong) - 1} more differ" * (len(wrong) > 1)
             found, wanted = b[wrong[0]] / ratio, a[wrong[0]]
             text += f": element {place} of {cuts[k].name} counts {found:.6g} times, not {wanted:.6g}{others}"
-        return Cause("weights", text)
+        return Cause(kind, text)
     if branch := _rescaled_branch(on_a, on_b):
         return branch
     if products[0] != products[1]:

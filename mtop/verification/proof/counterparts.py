@@ -14,7 +14,7 @@ CONVINCING = 0.9  # a likeness
 _MOST_PERMUTED_AXES = 5
 _SCORED_ELEMENTS = 2000
 
-Agreement = Callable[[Pairing], float]  # the share of a pairing's levels that agree on a few samples
+Agreement = Callable[[Pairing], float]  # the share of a pairing's numbers that agree on a few samples
 
 
 def _orders(shape: tuple[int, ...]) -> Iterator[Array]:
@@ -43,8 +43,11 @@ def counterpart(
 ) -> Pairing | None:
     """The best way to pair those elements: by their fingerprints if those are alike, else by their levels."""
     if not is_elementwise(a):
-        everything = np.arange(a.size)
-        return Pairing(a, b, everything, everything, Status.OTHER_ROOT, likeness=0) if a.size == b.size else None
+        if a.size != b.size:
+            return None
+        found = Pairing(a, b, np.arange(a.size), np.arange(b.size), Status.OTHER_ROOT, likeness=0)
+        found.agreeing = agreement(found) if a.shape else 0.0
+        return found
     assert isinstance(a, Layer | OfRows) and isinstance(b, Layer | OfRows)
     ours, theirs = old.variables.fingerprints(a), new.variables.fingerprints(b)
     has_levels = isinstance(a, Layer) and isinstance(b, Layer) and a.curve.is_stepped and b.curve.is_stepped
@@ -55,7 +58,7 @@ def counterpart(
         found = Pairing(a, b, left, right, Status.OTHER_ROOT, likeness=float(np.median(np.abs(cosines))))
         if isinstance(a, Layer) and isinstance(b, Layer) and has_numbered_levels(a) and has_numbered_levels(b):
             found.offset = Levels.of(b).lowest - Levels.of(a).lowest
-        agreeing = agreement(found) if has_levels else 0.0
+        agreeing = agreement(found) if has_levels or isinstance(a, OfRows) else 0.0
         score = found.likeness + agreeing + free[left].mean()
         if score > best_score:
             best, best_score, found.agreeing = found, score, agreeing

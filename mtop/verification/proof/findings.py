@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mtop.analysis.terms import Cut, Input, Layer, Maximum, Moved, Term, is_cut, upstream
+from mtop.analysis.terms import Cut, Input, Layer, Maximum, Moved, Opaque, Term, is_cut, upstream
 from mtop.kernels.base import Array
 from mtop.kernels.process import cached
 from mtop.verification.endings import Ends
@@ -110,15 +110,18 @@ class Findings:
     def is_fault(self, found: Pairing) -> bool:
         if found.status < Status.OTHER_FUNCTION or found not in self.failed or not self.is_pair(found):
             return False
-        if found.status == Status.OTHER_FUNCTION:
-            return True
-        if not is_elementwise(found.a) or not self._is_sure_of(found.a.operands[0].term, found.b.operands[0].term):
+        if not is_elementwise(found.a):
+            return False
+        roots = found.a.operands[0].term, found.b.operands[0].term
+        if found.status == Status.OTHER_FUNCTION:  # an op in front that was only paired by place may hold a scale
+            return not any(isinstance(cut, Opaque) and cut in self.unpaired for cut in cuts_before(*roots))
+        if not self._is_sure_of(*roots):
             return False
         old, new, live = self.proof.original.side, self.proof.side, self.live(found)
         ours, theirs = old.variables.fingerprints(found.a), new.variables.fingerprints(found.b)  # type: ignore[arg-type]
         whole = all(cut.operands[0].term.held.whole and isinstance(cut, Layer) for cut in (found.a, found.b))
         angles = ours.angles(found.ours[live], theirs, found.theirs[live])
-        return bool((angles > _PAST_ROUNDING * tolerance(old, new, whole)).any())
+        return bool((angles > _PAST_ROUNDING * tolerance(old, roots[0], new, roots[1], whole)).any())
 
     def is_output_fault(self, k: int) -> bool:
         return self.outputs[k].fails and self._is_sure_of(*self.scores(k))

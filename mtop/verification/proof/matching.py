@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mtop.analysis.terms import Cut, Layer, OfRows
+from mtop.analysis.terms import Cut, Layer, OfRows, Term
 from mtop.graph.digest import same_op
 from mtop.kernels.base import Array
 from mtop.verification.proof.fingerprints import EXACT, ROUNDS, Fingerprints, Relation
@@ -15,7 +15,8 @@ from mtop.verification.proof.functions import Comparison, Groups, compare
 from mtop.verification.proof.variables import Variables
 from mtop.verification.subject import Subject, flat_rows
 
-_ULPS = 64  # how far the rounding of its constants may turn the fingerprint of a real polynomial
+_ROUNDED_CONSTANTS = 2.0**-18  # how far float32 may turn the fingerprint of a real polynomial
+_COARSE_ULPS = 4  # and how far a coarser type may
 _MOST_RELATIONS = 128  # between two rows; past that each element is compared on its own
 
 
@@ -67,6 +68,11 @@ class Pairing:
         return factor, offset
 
     @property
+    def faults(self) -> Array:
+        """For each pair: on how many stretches of the root the functions are known to differ."""
+        return np.zeros(len(self.ours)) if self.comparison is None else self.comparison.faults[self.group]
+
+    @property
     def rescales(self) -> bool:
         return bool((np.abs(self.line()[0]) != 1).any())
 
@@ -96,8 +102,11 @@ class Side:
     variables: Variables
 
 
-def tolerance(a: Side, b: Side, whole: bool) -> float:
-    return EXACT if whole else _ULPS * max(a.subject.roundoff, b.subject.roundoff)
+def tolerance(old: Side, ours: Term, new: Side, theirs: Term, whole: bool) -> float:
+    """How far apart the fingerprints of one polynomial may be."""
+    if whole:
+        return EXACT
+    return max(_ROUNDED_CONSTANTS, _COARSE_ULPS * max(old.subject.roundoff_in(ours), new.subject.roundoff_in(theirs)))
 
 
 def is_elementwise(cut: Cut) -> bool:
@@ -120,7 +129,7 @@ def pairings(old: Side, a: Cut, new: Side, b: Cut, is_open: Array) -> Iterator[P
         return
     ours, theirs = old.variables.fingerprints(a), new.variables.fingerprints(b)
     whole = isinstance(a, Layer) and isinstance(b, Layer) and a.curve.whole and b.curve.whole
-    slack = tolerance(old, new, whole)
+    slack = tolerance(old, a.operands[0].term, new, b.operands[0].term, whole)
     for left, right in ours.candidates(theirs, is_open, slack):
         if a is b:  # a partner that has a partner would not have its own numbers yet
             left, right = left[is_open[left]], right[is_open[left]]
@@ -178,13 +187,14 @@ def _same_as_a_whole(old: Side, a: Cut, new: Side, b: Cut) -> bool:
         return False
     for left, right in zip(a.operands, b.operands, strict=True):
         x, y = old.variables.of(left).reshape(ROUNDS, -1), new.variables.of(right).reshape(ROUNDS, -1)
-        slack = tolerance(old, new, left.term.held.whole and right.term.held.whole)
+        rounded = tolerance(old, left.term, new, right.term, whole=False)
+        slack = EXACT if left.term.held.whole and right.term.held.whole else rounded
         with np.errstate(invalid="ignore"):
             # Round 0 shows the biases, so it is held to its own size. Scales may round even where sums are whole.
             sizes = np.vstack([np.abs(x[:1]), np.broadcast_to(np.abs(x).max(axis=0), x[1:].shape)])
             ours, theirs = Fingerprints(x), Fingerprints(y)
             varying = np.flatnonzero(ours.varies & theirs.varies)
-            close = (x == y) | (np.abs(x - y) <= tolerance(old, new, False) * sizes + EXACT * sizes.max(axis=0))
+            close = (x == y) | (np.abs(x - y) <= rounded * sizes + EXACT * sizes.max(axis=0))
         if not close.all() or not ours.agree(varying, theirs, varying, slack).all():
             return False
     return True

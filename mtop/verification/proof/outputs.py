@@ -39,18 +39,20 @@ def prove_output(old: Side, new: Side, ends: Ends, allowed: Tolerance) -> Output
     held = old.subject.facts[values[0]], new.subject.facts[values[1]]
     whole, varying = held[0].whole and held[1].whole, np.flatnonzero(ours.varies & theirs.varies)
 
+    terms = old.subject.terms[values[0]], new.subject.terms[values[1]]
+    slack = tolerance(old, terms[0], new, terms[1], whole and ends.op is None)
     same_sums = ours.varies == theirs.varies
-    same_sums[varying] = ours.agree(varying, theirs, varying, tolerance(old, new, whole and ends.op is None))
+    same_sums[varying] = ours.agree(varying, theirs, varying, slack)
     other_sums = ~same_sums
     if not whole:
-        other_sums &= ours.angles(every, theirs, every) > max(_BEYOND_DOUBT, 8 * tolerance(old, new, False))
+        other_sums &= ours.angles(every, theirs, every) > max(_BEYOND_DOUBT, 8 * slack)
 
     gain, shift = ours.relation(every, theirs, every)
     with np.errstate(invalid="ignore"):
         at_zero = np.where(differ(a[0], b[0]), np.nan_to_num(np.abs(a[0] - b[0]), nan=np.inf), 0)
         if allowed.overridden:
             noise = max(float(x.error.max()) for x in held)
-            size = np.broadcast_to(held[0].sizes, old.subject.terms[values[0]].shape).ravel()
+            size = np.broadcast_to(held[0].sizes, terms[0].shape).ravel()
             worst = (
                 at_zero
                 + 2 * noise

@@ -16,7 +16,7 @@ from mtop.verification.proof.counterparts import Agreement, counterpart
 from mtop.verification.proof.fingerprints import ROUNDS
 from mtop.verification.proof.functions import spelled_alike
 from mtop.verification.proof.matching import Pairing, Side, Status, comparable, is_elementwise, pairings
-from mtop.verification.proof.variables import Lines, Variables
+from mtop.verification.proof.variables import Lines, Spread, Variables
 from mtop.verification.subject import Subject, read_by
 
 _MOST_RIVALS = 8  # cuts that are tried as one's counterpart
@@ -82,9 +82,9 @@ class Original(_Walk):
         seed: int,
         bypassed: Collection[Cut] = (),
         lessons: Sequence[Lesson] = (),
-        magnified: bool = False,
+        spread: Spread = Spread.OWN,
     ) -> None:
-        super().__init__(subject, Variables([seed, 0], magnified), bypassed)
+        super().__init__(subject, Variables([seed, 0], spread), bypassed)
         self.readers: dict[Cut, list[Cut]] = {}
         self.order = {cut: k for k, cut in enumerate(subject.cuts)}
         for term in subject.terms.inputs:
@@ -129,7 +129,7 @@ class Proof(_Walk):
         seed: int,
         bypassed: Collection[Cut] = (),
     ) -> None:
-        super().__init__(subject, Variables([seed, 1], original.side.variables.magnified), bypassed)
+        super().__init__(subject, Variables([seed, 1], original.side.variables.spread), bypassed)
         self.original, self._agreement = original, agreement
         self.claimed: dict[Cut, Array] = {}  # which of the original's elements have a partner
         for ours, theirs, values in zip(original.side.subject.terms.inputs, subject.terms.inputs, inputs, strict=True):
@@ -174,8 +174,10 @@ class Proof(_Walk):
         if outcome.settled.all() and not outcome.pairings:
             return  # it changes nothing
         for found in self._likeliest_first(rejected, outcome):
-            if (chosen := is_open[found.theirs]).any():
-                is_open[found.theirs] = False
+            # An element that nothing reads must not be set against one that has its partner.
+            matters = self.side.subject.live(cut)[found.theirs] | ~self._claimed(found.a)[found.ours]
+            if (chosen := is_open[found.theirs] & matters).any():
+                is_open[found.theirs[chosen]] = False
                 self._accept(outcome, found.some(chosen, found.status))
         self._pair_by_place(cut, outcome, candidates)
 
@@ -187,8 +189,14 @@ class Proof(_Walk):
             return found.a not in partners, found.a in self.claimed and found.a not in partners, faults
 
         rejected = [found for found in rejected if _could_be_counterparts(found.a, found.b)]
-        for found in sorted(rejected, key=unlikeness):  # of several elements with that root, those without a partner
-            yield found.some(~self._claimed(found.a)[found.ours], found.status)
+        fewest = {found.a: np.full(found.b.size, np.inf) for found in rejected}
+        for found in rejected:
+            fewest[found.a][found.theirs] = np.minimum(fewest[found.a][found.theirs], found.faults)
+        # Of several elements with that root, those without a partner go first, and of them the most alike.
+        for most_alike in (True, False):
+            for found in sorted(rejected, key=unlikeness):
+                alike = found.faults == fewest[found.a][found.theirs] if most_alike else True
+                yield found.some(~self._claimed(found.a)[found.ours] & alike, found.status)
         yield from sorted(rejected, key=unlikeness)
 
     def _claimed(self, cut: Cut) -> Array:

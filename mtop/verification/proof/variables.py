@@ -1,6 +1,7 @@
 """The random numbers that stand for the elements of a graph's cuts, and what its polynomials make of them."""
 
 import collections
+import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,10 +10,20 @@ import numpy as np
 from mtop.analysis.terms import Constant, Cut, Input, Layer, Maximum, OfRows, Operand, Term, evaluate
 from mtop.kernels.base import Array
 from mtop.verification.proof.fingerprints import ROUNDS, Fingerprints, generic_maximum
+from mtop.verification.proof.rows import what_counts
 from mtop.verification.subject import flat_rows
 
 _DRAWS = 1 << 14  # a variable is one of twice as many numbers
+_EVEN_LEVELS = 16
 _KEPT_BYTES = 1 << 26
+
+
+class Spread(enum.Enum):
+    """How widely variables are drawn. In a sum of real numbers, a term that is far smaller than another is lost."""
+
+    OWN = "as widely as each element's range, and about 1 without bounds"
+    HUGE = "as OWN, but elements without bounds are huge"
+    EVEN = "as OWN, but every element with levels takes equally many"
 
 
 class Lines(NamedTuple):
@@ -29,7 +40,7 @@ class Lines(NamedTuple):
             nothing = np.zeros(len(curve.rows))
             return cls(nothing != 0, nothing, nothing)
         rises = np.diff(stairs.values, axis=1, append=stairs.values[:, -1:])
-        even = ((rises == rises[:, :1]) | (rises == 0)).all(axis=1)
+        even = (np.isclose(rises, rises[:, :1], 1e-11, 0) | (rises == 0)).all(axis=1)
         straight = even & curve.whole & (stairs.jumps == curve.high - curve.low)
         slope = np.where(straight, rises[:, 0], 0)
         return cls(straight | (stairs.jumps == 0), slope, stairs.values[:, 0] - slope * curve.ends[:, 0])
@@ -59,13 +70,10 @@ def probes_of(layer: Layer) -> Array:
 
 
 class Variables:
-    """Those of one graph. Each cut's numbers are (rounds, elements).
+    """Those of one graph. Each cut's numbers are (rounds, elements)."""
 
-    Elements without bounds are about 1 in size. With `magnified` they are huge, so that their least weight shows.
-    """
-
-    def __init__(self, seed: Sequence[int], magnified: bool) -> None:
-        self._rng, self.magnified = np.random.default_rng(seed), magnified
+    def __init__(self, seed: Sequence[int], spread: Spread) -> None:
+        self._rng, self.spread = np.random.default_rng(seed), spread
         self._numbers: dict[Term, Array] = {}
         self._kept: collections.OrderedDict[Term, Fingerprints] = collections.OrderedDict()
 
@@ -78,12 +86,14 @@ class Variables:
         self._numbers[cut] = narrow if np.array_equal(narrow, numbers) else numbers
 
     def fresh(self, cut: Term) -> Array:
-        """New numbers, spread as widely as the cut's own. In round 0 its tensor is zero, or nearly."""
+        """New numbers. In round 0 its tensor is zero, or nearly."""
         held = cut.held
         with np.errstate(all="ignore"):
             span = np.where(np.isfinite(held.high - held.low) & (held.high > held.low), held.high - held.low, 1)
             unit = 2.0 ** np.clip(np.ceil(np.log2(span)), -60, 30) / _DRAWS
-            if self.magnified:
+            if self.spread is Spread.EVEN and held.whole:
+                unit = np.asarray(_EVEN_LEVELS / _DRAWS)
+            if self.spread is Spread.HUGE:
                 unit = np.where(np.isinf(held.high - held.low), 2.0 ** (16 if isinstance(cut, Input) else 46), unit)
             zero = np.clip(np.nan_to_num(-held.bias / held.scale), held.low - 4 * span, held.high + 4 * span)
         draws = self._rng.integers(-_DRAWS, _DRAWS, (ROUNDS, *cut.shape), np.int16)
@@ -111,7 +121,7 @@ class Variables:
         if cut not in self._kept:
             values = self.of(cut.operands[0])
             if isinstance(cut, OfRows):
-                values = _what_counts(cut, values)
+                values = what_counts(cut, values)
             elif (cut.rows < 0).any():
                 values = values * (cut.rows >= 0)
             self._kept[cut] = Fingerprints(values.reshape(ROUNDS, -1))
@@ -140,12 +150,3 @@ class Variables:
             at = roots[0, fixed, None]
             numbers[:, fixed] = cut.curve.at(rows[fixed], np.rint(at) if cut.curve.whole else at)[:, 0]
         return elements, np.where(rows < 0, 0, numbers)
-
-
-def _what_counts(cut: OfRows, x: Array) -> Array:
-    axes = tuple(axis + 1 for axis in cut.op.axes)
-    with np.errstate(all="ignore"):
-        if cut.op.does == "normalization":
-            return np.asarray((x - x.mean(axis=axes, keepdims=True)) / np.sqrt(cut.op.epsilon))
-        x = x - x.max(axis=axes, keepdims=True)
-        return np.asarray(x - np.log(np.exp(x).sum(axis=axes, keepdims=True)))

@@ -1,0 +1,46 @@
+"""What decides each element of a softmax or a normalization, as one number that its whole row has a say in."""
+
+import numpy as np
+
+from mtop.analysis.scaled import times
+from mtop.analysis.terms import OfRows
+from mtop.kernels.base import Array
+
+_UNDERFLOW = 110  # the exponential of a score this far behind is 0 in float32
+_ROUNDING = 2.0**-8  # of a score, and generous: masks lie much farther behind
+_USUAL_BIAS = 64
+
+
+def what_counts(cut: OfRows, x: Array) -> Array:
+    """From the operand's values in each round."""
+    axes = tuple(axis + 1 for axis in cut.op.axes)
+    with np.errstate(all="ignore"):
+        if cut.op.does == "normalization":
+            centred = x - x.mean(axis=axes, keepdims=True)
+            return np.asarray((centred + centred.std(axis=axes, keepdims=True) / 2) / np.sqrt(cut.op.epsilon))
+        present = np.isfinite(x[:1]) & ~_is_masked(cut)
+        x = x - x.max(axis=axes, keepdims=True)
+        logarithms = x - np.log(np.exp(x).sum(axis=axes, keepdims=True))
+        found = logarithms + _unrest(x, present, axes)
+        return np.where(present | (cut.op.does != "softmax"), found, -np.inf)
+
+
+def _is_masked(cut: OfRows) -> Array:
+    """The scores that lie so far behind another of their row, for every input, that they add nothing."""
+    term, factor, offset = cut.operands[0]
+    ends = [np.broadcast_to(times(factor, end) + offset, cut.shape) for end in (term.held.low, term.held.high)]
+    high, surely_reached = np.maximum(*ends), np.minimum(*ends).max(axis=cut.op.axes, keepdims=True)
+    return np.asarray(surely_reached - high > _UNDERFLOW + _ROUNDING * (np.abs(high) + np.abs(surely_reached)))
+
+
+def _unrest(x: Array, present: Array, axes: tuple[int, ...]) -> Array:
+    """How far each row's scores have moved against each other since round 0.
+
+    A score that wins no round leaves no trace in a softmax, though at other inputs it may win. Here each has a say,
+    and so does its bias.
+    """
+    count = present.sum(axis=axes, keepdims=True)
+    moves = np.where(present, x - x[:1], 0)
+    moves -= moves.sum(axis=axes, keepdims=True) / count
+    weighed = np.where(present, moves * (1 - np.arcsinh(x[:1] / _USUAL_BIAS)), 0)
+    return np.asarray(np.sqrt((weighed * weighed).sum(axis=axes, keepdims=True) / count))
