@@ -1,5 +1,6 @@
 """Locks and cached attributes that survive `fork`, whose child has only the thread that called it."""
 
+import ctypes
 import os
 import threading
 import weakref
@@ -43,3 +44,9 @@ class cached(Generic[T]):
         if instance is None:
             return cast(T, self)
         return cast(T, vars(instance).setdefault(self._compute.__name__, self._compute(instance)))
+
+
+def return_free_memory() -> None:
+    """glibc keeps what one thread freed, and other threads cannot use it."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -35,14 +35,18 @@ class Engine:
         pack_weights: bool = False,
         weights: Mapping[str, Array] = {},
         unbounded: bool = False,
+        keeps_memory: bool = True,
     ) -> None:
-        """`weights` are the data of hollow initializers, and stay shared. Ctrl-C can stop an `unbounded` graph."""
+        """`weights` are the data of hollow initializers, and stay shared. Ctrl-C can stop an `unbounded` graph.
+
+        It is a little faster if it `keeps_memory` between runs.
+        """
         self._output_names = [output.name for output in model.graph.output]
         self._threads, self._unbounded = threads, unbounded
         self._weights = {name: onnxruntime.OrtValue.ortvalue_from_numpy(data) for name, data in weights.items()}
         # If nothing reads some node's output, onnxruntime 1.18's memory plan gives wrong values from the second run.
         made, read = _made_and_read(model.graph)
-        self._settings = serialize(model), self._weights, pack_weights, made <= read
+        self._settings = serialize(model), self._weights, pack_weights, made <= read, keeps_memory
         self._session = _in_onnxruntime(_open, threads, *self._settings)
         self.input_names = [info.name for info in self._session.get_inputs()]
         _engines.add(self)
@@ -104,11 +108,13 @@ def _in_onnxruntime(function: Callable[..., Any], *arguments: Any) -> Any:
         _inside.pop(thread, None)
 
 
-def _open(threads: int, data: bytes, weights: Mapping[str, Any], pack_weights: bool, plan_memory: bool) -> Any:
+def _open(
+    threads: int, data: bytes, weights: Mapping[str, Any], pack_weights: bool, plan_memory: bool, keeps_memory: bool
+) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = _FATAL_ONLY
-    options.enable_mem_pattern = plan_memory
+    options.enable_mem_pattern, options.enable_cpu_mem_arena = plan_memory, keeps_memory
     add_ops(options, pack_weights)
     if weights:  # the first call gets them past the model's checks, and the second replaces the copies that it makes
         options.add_external_initializers(list(weights), list(weights.values()))

@@ -87,7 +87,8 @@ class Program:
         elif mode == "loop":
             batching.loop(proto)
         named = {name_of(value): data for value, data in weights.items()}
-        return Engine(proto, threads, self._packs, named, self._loops)
+        # Verifying a large model keeps several of its programs open.
+        return Engine(proto, threads, self._packs, named, self._loops, keeps_memory=self.accelerate or not weights)
 
     def engine(self, mode: str = "plain", threads: int | None = None) -> Engine:
         key = mode, threads or self._threads

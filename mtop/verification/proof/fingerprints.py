@@ -3,7 +3,7 @@
 Round 0 has every variable at zero. An element's fingerprint is the direction in which the other rounds lie from there.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,8 @@ ROUNDS = 8
 EXACT = 2.0**-38  # how far apart float64 puts the fingerprints of one polynomial with integer coefficients
 _FLOAT64_NOISE = 2.0**-44  # of a value
 _WIDEST_WINDOW, _MOST_CANDIDATES = 2.0**-8, 4096
+_INDEX_BITS, _KEY_UNIT = np.uint64(31), 2.0**-32
+_TRIED_ELEMENTS = 64
 
 
 class Relation(NamedTuple):
@@ -42,10 +44,11 @@ class Fingerprints:
 
     @cached
     def _sorted(self) -> tuple[Array, Array]:
-        elements = np.flatnonzero(self.varies).astype(np.int32)
-        keys = np.abs(self.directions[0, elements])
-        order = np.argsort(keys)
-        return elements[order], keys[order]
+        """The elements that vary, by one coordinate. With each index below its key, a sort is faster than argsort."""
+        elements = np.flatnonzero(self.varies)
+        keys = (np.abs(self.directions[0, elements]) / _KEY_UNIT).astype(np.uint64)
+        both = np.sort(keys << _INDEX_BITS | elements.astype(np.uint64))
+        return both.astype(np.int32) & np.int32((1 << int(_INDEX_BITS)) - 1), (both >> _INDEX_BITS) * _KEY_UNIT
 
     def _blur(self, elements: Array) -> Array:
         """A large origin leaves few digits for the direction."""
@@ -74,8 +77,10 @@ class Fingerprints:
 
         The caller clears `is_open` for those of `new` that need no more. Within one tensor, partners come earlier.
         """
+        if not (is_open & new.varies).any():
+            return
         (elements, keys), (theirs, own_keys) = self._sorted, new._sorted
-        reach = np.minimum(2 * (tolerance + new._blur(theirs)), _WIDEST_WINDOW)
+        reach = np.minimum(2 * (tolerance + new._blur(theirs)), _WIDEST_WINDOW) + _KEY_UNIT
         at = np.searchsorted(keys, own_keys - reach)
         end = np.arange(len(keys)) if new is self else np.searchsorted(keys, own_keys + reach, "right")
         for _ in range(_MOST_CANDIDATES):
@@ -90,6 +95,23 @@ class Fingerprints:
             if same.any():
                 yield pairs[0][same], pairs[1][same]
             at = at + 1
+
+    def in_place(
+        self, new: "Fingerprints", is_open: Array, tolerance: float, layouts: Iterable[Array]
+    ) -> Iterator[tuple[Array, Array]]:
+        """The pairs in the first layout that fits, which spares a search. A layout gives ours for each of theirs."""
+
+        def agreeing(places: Array, theirs: Array) -> tuple[Array, Array]:
+            theirs = theirs[self.varies[places[theirs]]]
+            theirs = theirs[self.agree(places[theirs], new, theirs, tolerance)]
+            return places[theirs], theirs
+
+        wanted = np.flatnonzero(is_open & new.varies).astype(np.int32)
+        tried = wanted[:: len(wanted) // _TRIED_ELEMENTS + 1]
+        for places in layouts:
+            if 2 * len(agreeing(places, tried)[0]) > len(tried):
+                yield agreeing(places, wanted)
+                return
 
     def agree(self, ours: Array, new: "Fingerprints", theirs: Array, tolerance: float) -> Array:
         """For elements that vary."""

@@ -2,6 +2,8 @@
 
 import dataclasses
 import enum
+import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -55,7 +57,7 @@ class Pairing:
 
     def in_order(self) -> "Pairing":
         """By b's elements, so that samples are read in the order of memory."""
-        order = np.argsort(self.theirs)
+        order = np.argsort(self.theirs, kind="stable")  # which is quick if they are in order already
         group = None if self.group is None else self.group[order]
         return dataclasses.replace(self, ours=self.ours[order], theirs=self.theirs[order], group=group)
 
@@ -130,7 +132,8 @@ def pairings(old: Side, a: Cut, new: Side, b: Cut, is_open: Array) -> Iterator[P
     ours, theirs = old.variables.fingerprints(a), new.variables.fingerprints(b)
     whole = isinstance(a, Layer) and isinstance(b, Layer) and a.curve.whole and b.curve.whole
     slack = tolerance(old, a.operands[0].term, new, b.operands[0].term, whole)
-    for left, right in ours.candidates(theirs, is_open, slack):
+    in_place = ours.in_place(theirs, is_open, slack, () if a is b else _usual_layouts(a.shape, b.shape))
+    for left, right in itertools.chain(in_place, ours.candidates(theirs, is_open, slack)):
         if a is b:  # a partner that has a partner would not have its own numbers yet
             left, right = left[is_open[left]], right[is_open[left]]
         if not len(left):
@@ -138,6 +141,15 @@ def pairings(old: Side, a: Cut, new: Side, b: Cut, is_open: Array) -> Iterator[P
         for found in _by_status(a, b, left, right, ours.relation(left, theirs, right), ours, slack):
             is_open[found.theirs] &= found.status > Status.SAME_ROOT
             yield found
+
+
+def _usual_layouts(ours: tuple[int, ...], theirs: tuple[int, ...]) -> Iterator[Array]:
+    """The same order, or the channels on the other side."""
+    if math.prod(ours) == math.prod(theirs):
+        places = np.arange(math.prod(ours), dtype=np.int32)
+        yield places
+        for source, target in ((1, -1), (-1, 1)) if len(ours) > 2 else ():
+            yield np.moveaxis(places.reshape(ours), source, target).ravel()
 
 
 def _by_status(

@@ -4,6 +4,7 @@ Between cuts a graph is a polynomial, and different polynomials disagree at rand
 same polynomial of the same variables, the graphs are the same network.
 """
 
+import functools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,6 +13,7 @@ import numpy as np
 
 from mtop.analysis.terms import Cut, Layer, OfRows
 from mtop.kernels.base import Array
+from mtop.kernels.process import return_free_memory
 from mtop.verification.proof.counterparts import Agreement, counterpart
 from mtop.verification.proof.fingerprints import ROUNDS
 from mtop.verification.proof.functions import spelled_alike
@@ -50,10 +52,10 @@ class _Walk:
         self.outcomes: dict[Cut, Outcome] = {}
 
     def _start(self, cut: Cut) -> tuple[Outcome, Array, Array]:
-        """Its outcome so far, its numbers if it matches nothing, and which elements may match."""
+        """Its outcome so far, its numbers as far as they are settled, and which elements may match."""
         variables = self.side.variables
         sources = frozenset[Cut]().union(*(self.outcomes[source].stands_for for source in read_by(cut)))
-        numbers, settled, is_open = variables.fresh(cut), np.zeros(cut.size, bool), np.ones(cut.size, bool)
+        numbers, settled, is_open = np.empty((ROUNDS, cut.size)), np.zeros(cut.size, bool), np.ones(cut.size, bool)
         if isinstance(cut, Layer | OfRows) and is_elementwise(cut):
             lines = Lines.nearest(cut) if isinstance(cut, Layer) and cut in self.bypassed else None
             elements, numbers[:, elements] = variables.settled(cut, lines)
@@ -63,14 +65,36 @@ class _Walk:
     def _finish(self, cut: Cut, outcome: Outcome, numbers: Array, original: "Original") -> None:
         paired = np.zeros(cut.size, bool)
         for found in outcome.pairings:
-            given = numbers if found.a is cut else original.side.variables[found.a]
-            numbers[:, found.theirs], paired[found.theirs] = found.carried_over(given), True
-        outcome.alone = np.flatnonzero(~paired & ~outcome.settled)
+            paired[found.theirs] = True
+        is_alone = ~paired & ~outcome.settled
+        outcome.alone = np.flatnonzero(is_alone)
+        if len(outcome.alone):
+            np.copyto(numbers, self.side.variables.fresh(cut), where=is_alone)
         partners = [original.outcomes[found.a].stands_for for found in outcome.pairings if found.a is not cut]
         passes_on = (numbers[1, outcome.settled & ~paired] != numbers[0, outcome.settled & ~paired]).any()
         own = {cut} if len(outcome.alone) else set()
         outcome.stands_for = frozenset(own).union(*partners, outcome.sources if passes_on else ())
-        self.side.variables[cut], self.outcomes[cut] = numbers, outcome
+        self.outcomes[cut], rest = outcome, np.flatnonzero(~paired)
+        given = original.side.variables
+        if original is self or 2 * len(rest) >= cut.size:
+            self.side.variables[cut] = _with_partners(numbers, outcome.pairings, given)
+        else:
+            self.side.variables.derive(
+                cut, functools.partial(_assembled, rest, numbers[:, rest], outcome.pairings, given)
+            )
+
+
+def _with_partners(numbers: Array, pairings: Sequence[Pairing], given: Variables) -> Array:
+    """Fill in the numbers of a cut's elements that have a partner, which may be in the same cut."""
+    for found in pairings:
+        numbers[:, found.theirs] = found.carried_over(numbers if found.a is found.b else given[found.a])
+    return numbers
+
+
+def _assembled(rest: Array, own: Array, pairings: Sequence[Pairing], given: Variables) -> Array:
+    numbers = np.empty((ROUNDS, pairings[0].b.size))
+    numbers[:, rest] = own
+    return _with_partners(numbers, pairings, given)
 
 
 class Original(_Walk):
@@ -149,6 +173,7 @@ class Proof(_Walk):
         """Free the variables, once nothing will be asked of them."""
         for side in (self.side, self.original.side):
             side.variables.clear()
+        return_free_memory()
 
     def _accept(self, outcome: Outcome, found: Pairing) -> None:
         outcome.pairings.append(found.in_order())

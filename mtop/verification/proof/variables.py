@@ -2,12 +2,12 @@
 
 import collections
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from mtop.analysis.terms import Constant, Cut, Input, Layer, Maximum, OfRows, Operand, Term, evaluate
+from mtop.analysis.terms import Constant, Cut, Input, Layer, Maximum, OfRows, Operand, Term, evaluate, is_cut, upstream
 from mtop.kernels.base import Array
 from mtop.verification.proof.fingerprints import ROUNDS, Fingerprints, generic_maximum
 from mtop.verification.proof.rows import what_counts
@@ -15,7 +15,8 @@ from mtop.verification.subject import flat_rows
 
 _DRAWS = 1 << 14  # a variable is one of twice as many numbers
 _EVEN_LEVELS = 16
-_KEPT_BYTES = 1 << 26
+_FEW_ELEMENTS = 1 << 18  # in a term that is computed for all rounds at once
+_KEPT_BYTES = 1 << 25
 
 
 class Spread(enum.Enum):
@@ -74,16 +75,21 @@ class Variables:
 
     def __init__(self, seed: Sequence[int], spread: Spread) -> None:
         self._rng, self.spread = np.random.default_rng(seed), spread
-        self._numbers: dict[Term, Array] = {}
+        self._numbers: dict[Term, Array | Callable[[], Array]] = {}
         self._kept: collections.OrderedDict[Term, Fingerprints] = collections.OrderedDict()
 
     def __getitem__(self, cut: Term) -> Array:
-        return self._numbers[cut]
+        numbers = self._numbers[cut]
+        return numbers() if callable(numbers) else numbers
 
     def __setitem__(self, cut: Term, numbers: Array) -> None:
         with np.errstate(over="ignore"):
             narrow = numbers.astype(np.float32)
         self._numbers[cut] = narrow if np.array_equal(narrow, numbers) else numbers
+
+    def derive(self, cut: Term, recipe: Callable[[], Array]) -> None:
+        """For numbers that follow from others, and so need no memory."""
+        self._numbers[cut] = recipe
 
     def fresh(self, cut: Term) -> Array:
         """New numbers. In round 0 its tensor is zero, or nearly."""
@@ -102,19 +108,13 @@ class Variables:
 
     def of(self, operand: Operand) -> Array:
         """What a polynomial of the cuts is in each round, as (rounds, *shape)."""
-
-        def known(term: Term) -> Array | None:
-            if isinstance(term, Constant):
-                return np.broadcast_to(term.numbers, (ROUNDS, *term.shape))
-            return (
-                self._numbers[term].astype(np.float64).reshape(ROUNDS, *term.shape) if isinstance(term, Cut) else None
-            )
-
-        def rule(term: Term, *operands: Array) -> Array:
-            return term.reduce(operands[0], generic_maximum) if isinstance(term, Maximum) else term.compute(*operands)
-
+        terms = upstream([operand.term], is_cut)
+        cuts = {term: self[term] for term in terms if isinstance(term, Cut)}
+        # Patches, and the input of a pool, may be much larger than the result.
+        step = max(1, ROUNDS * max(operand.term.size, _FEW_ELEMENTS) // max(1, *(term.size for term in terms)))
         with np.errstate(all="ignore"):
-            return operand.of(evaluate(operand.term, known, rule))
+            parts = [_evaluate(operand.term, cuts, range(k, min(k + step, ROUNDS))) for k in range(0, ROUNDS, step)]
+            return operand.of(parts[0] if len(parts) == 1 else np.concatenate(parts))
 
     def fingerprints(self, cut: Layer | OfRows) -> Fingerprints:
         """Of what decides each element: a layer's root, or what a rowwise op does not ignore."""
@@ -150,3 +150,16 @@ class Variables:
             at = roots[0, fixed, None]
             numbers[:, fixed] = cut.curve.at(rows[fixed], np.rint(at) if cut.curve.whole else at)[:, 0]
         return elements, np.where(rows < 0, 0, numbers)
+
+
+def _evaluate(end: Term, cuts: Mapping[Cut, Array], rounds: range) -> Array:
+    def known(term: Term) -> Array | None:
+        shape = len(rounds), *term.shape
+        if isinstance(term, Cut):
+            return cuts[term][rounds.start : rounds.stop].astype(np.float64).reshape(shape)
+        return np.broadcast_to(term.numbers, shape) if isinstance(term, Constant) else None
+
+    def rule(term: Term, *operands: Array) -> Array:
+        return term.reduce(operands[0], generic_maximum) if isinstance(term, Maximum) else term.compute(*operands)
+
+    return evaluate(end, known, rule)
