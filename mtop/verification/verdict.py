@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from mtop.analysis import terms
+from mtop.analysis.channels import channels_in
 from mtop.analysis.terms import Cut, OfRows, Term
 from mtop.graph.values import describe, name_of
 from mtop.kernels.process import cached
 from mtop.verification.causes import Cause
-from mtop.verification.causes.channels import channels, channels_in
 from mtop.verification.causes.levels import Boundaries, tie, why_levels_differ
 from mtop.verification.causes.outputs import from_values, why_values_differ
 from mtop.verification.causes.sums import Element, why_sums_differ
@@ -272,7 +272,7 @@ class _Judge:
 
     def _difference(self, flip: Flip, why: Cause) -> Difference:
         pairing = flip.pairing
-        a, b, channel = pairing.a, pairing.b, int(channels(pairing, np.array([flip.place]))[0])
+        a, b, channel = pairing.a, pairing.b, int(pairing.channels(np.array([flip.place]))[0])
         assert isinstance(a, terms.Layer) and isinstance(b, terms.Layer)
         first = Difference(a.name, b.name, "", why.kind, why.text, self._layer_of(pairing), flip.sample, channel)
         first.detail = f"channel {channel}" if flip.sample is None else f"sample {flip.sample}, channel {channel}"

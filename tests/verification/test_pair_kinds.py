@@ -510,3 +510,13 @@ def test_a_scale_may_move_past_an_unknown_op_but_no_threshold_may_hide_behind_on
     respelled = before.replace('"linear"', '"linear", cubic_coeff_a = -0.5')
     report = mtop.verify(net(before), net(respelled, t=[[0.3, 0.8, 1.745]]))
     assert (report.verdict, report.differing_samples, report.first.kind) == ("different", 0, "threshold"), str(report)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_equal_weights_are_not_blamed_where_every_layout_fits(seed):
+    body = f"""left = q.MultiThreshold(x, t) right = q.MultiThreshold(z, t) join = Concat <axis = 1> (left, right)
+        conv = Conv <{SAME}> (join, k) y = q.MultiThreshold(conv, u)"""
+    weights = integers(3, -7, 8, 6, 12, 3, 3)
+    cube = Net("float[1,6,6,6] x, float[1,6,6,6] z", body, u=[np.arange(-400, 400, 4)], k=weights)
+    report = mtop.verify(cube.model(), cube.but("left, right", "right, left").model(), seed=seed)
+    assert report.first.kind == "join", str(report)

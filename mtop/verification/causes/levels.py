@@ -13,7 +13,6 @@ from mtop.ops.kinds.broadcast import varying_axes
 from mtop.ops.kinds.steps import LOOKUP, THRESHOLDS, count_reached
 from mtop.ops.quantizers import QuantizerNode
 from mtop.verification.causes import Cause, listed
-from mtop.verification.causes.channels import channels
 from mtop.verification.causes.earlier import in_layer_before
 from mtop.verification.proof.functions import Comparison
 from mtop.verification.proof.matching import Pairing, Status
@@ -163,8 +162,8 @@ def why_levels_differ(flip: Flip, siblings: Sequence[Pairing], pairings: Sequenc
         return Cause("border", "the padding counts for another value, so the sums at the border are shifted")
     first_of_group = np.zeros(len(found.factor), np.intp)
     first_of_group[pairing.group] = np.arange(len(pairing.group))
-    own = channels(pairing, first_of_group)
-    own[group] = channels(pairing, np.array([flip.place]))[0]
+    own = pairing.channels(first_of_group)
+    own[group] = pairing.channels(np.array([flip.place]))[0]
     if boundaries is None or not boundaries.wrong[group].any():
         at = float(b.curve.start_at(found.groups.rows_b[[group]], found.witness[[group], 1:])[0, 0])
         if a.bend.function.name == b.bend.function.name == LOOKUP:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from mtop.analysis.channels import channels_in
 from mtop.analysis.terms import Cut, Layer, OfRows
 from mtop.kernels.base import Array
 from mtop.verification.proof.matching import Pairing, Side, Status, is_elementwise
@@ -13,6 +14,7 @@ from mtop.verification.subject import Levels, has_numbered_levels
 CONVINCING = 0.9  # a likeness
 _MOST_PERMUTED_AXES = 5
 _SCORED_ELEMENTS = 2000
+_CHANNEL_WEIGHT = 0.3  # enough to decide where the sums are alike in no layout
 
 Agreement = Callable[[Pairing], float]  # the share of a pairing's numbers that agree on a few samples
 
@@ -59,7 +61,8 @@ def counterpart(
         if isinstance(a, Layer) and isinstance(b, Layer) and has_numbered_levels(a) and has_numbered_levels(b):
             found.offset = Levels.of(b).lowest - Levels.of(a).lowest
         agreeing = agreement(found) if has_levels or isinstance(a, OfRows) else 0.0
-        score = found.likeness + agreeing + free[left].mean()
+        same_channel = (channels_in(a, left[some]) == channels_in(b, right[some])).mean()
+        score = found.likeness + agreeing + free[left].mean() + _CHANNEL_WEIGHT * same_channel
         if score > best_score:
             best, best_score, found.agreeing = found, score, agreeing
     return best

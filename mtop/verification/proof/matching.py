@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mtop.analysis.channels import channels_of_pairs
 from mtop.analysis.terms import Cut, Layer, OfRows, Term
 from mtop.graph.digest import same_op
 from mtop.kernels.base import Array
@@ -68,6 +69,9 @@ class Pairing:
         factors, offsets = self.comparison.factor, self.comparison.offset
         factor, offset = (np.asarray(x[0]) if (x == x[0]).all() else x[self.group] for x in (factors, offsets))
         return factor, offset
+
+    def channels(self, index: Array) -> Array:
+        return channels_of_pairs(self.a, self.ours[index], self.b, self.theirs[index])
 
     @property
     def faults(self) -> Array:

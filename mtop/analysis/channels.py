@@ -6,7 +6,6 @@ from mtop.analysis.terms import Layer, Maximum, Moved, Sum, Term, Total, Weighed
 from mtop.graph.values import dims
 from mtop.kernels.base import Array
 from mtop.ops.kinds.broadcast import varying_axes
-from mtop.verification.proof.matching import Pairing
 
 
 def _from_product(term: Term, elements: Array) -> Array | None:
@@ -43,10 +42,9 @@ def channels_in(term: Term, elements: Array) -> Array:
     return np.asarray(np.unravel_index(elements, term.shape)[1]) if len(lengths) > 1 else elements
 
 
-def channels(pairing: Pairing, index: Array) -> Array:
-    """The original's channel, unless only the other graph tells channels apart."""
-    ours, theirs = pairing.ours[index], pairing.theirs[index]
-    for found in (_from_rows(pairing.a, ours), _from_product(pairing.a, ours), _from_rows(pairing.b, theirs)):
+def channels_of_pairs(a: Term, ours: Array, b: Term, theirs: Array) -> Array:
+    """For elements that stand for each other: the channels in a, unless only b tells channels apart."""
+    for found in (_from_rows(a, ours), _from_product(a, ours), _from_rows(b, theirs)):
         if found is not None:
             return found
-    return channels_in(pairing.a, ours)
+    return channels_in(a, ours)
