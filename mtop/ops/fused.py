@@ -48,11 +48,14 @@ def add_layer(editor: Editor, layer: Layer, codes: ir.Value, beside: ir.Value | 
 
 
 def _result_shape(layer: Layer, shape: Dims) -> Dims:
-    """Without a window or a pool, the codes may have any rank from 2."""
+    """Codes of rank 3 are an image of one column. Without a window or a pool, they may have any rank from 2."""
     if len(shape) < 2 or shape[-1] not in (None, layer.inputs):
         raise MtopError(f"codes of shape {show_shape(shape)} do not have {layer.inputs} channels")
     for window in (layer.window, layer.pool or POINT) if layer.window != POINT or layer.pool else ():
-        shape = *window_places(window, shape), layer.outputs
+        places = window_places(window, (*shape[:2], 1, None) if len(shape) == 3 else shape)
+        if len(shape) == 3 and places[2] != 1:
+            raise MtopError("a sequence cannot be padded sideways")
+        shape = *places[: len(shape) - 1], layer.outputs
     return *shape[:-1], layer.outputs
 
 
@@ -101,7 +104,9 @@ def _planner(attributes: Attributes, result: DType) -> Callable[[Sequence[Tensor
         wanted = _result_shape(layer._replace(pool=None), x.shape) if layer.shortcut else x.shape
         if {x.dtype.name, beside.dtype.name} != {"uint8"} or beside.shape != wanted or 0 in x.shape[1:]:
             raise MtopError(f"it takes uint8 codes of shapes {show_shape(x.shape)} and {show_shape(wanted)}")
-        height, width = (x.shape[1] or 0, x.shape[2] or 0) if len(shape) == 4 else (math.prod(shape[1:-1]), 1)
+        height, width = (
+            (x.shape[1] or 0, x.shape[2] or 0) if len(shape) == 4 else (math.prod(n or 0 for n in x.shape[1:-1]), 1)
+        )
         launch = LayerLaunch(layer, height, width, x.shape[0], max(1, attributes[THREADS]))
         return Plan(launch, (None, *x.shape[1:]), (None, *shape[1:]), axis=-1, second=(None, *wanted[1:]))
 

@@ -91,7 +91,7 @@ def test_nan_stays_nan_in_an_export():
     st.integers(0, 2**32),
     st.sampled_from([1.0, 2.0, -1.0, 0.25, 3.0]),
     st.sampled_from([0.0, -1.0, 3.0, -0.5]),
-    st.sampled_from([1, 2, 6]),
+    st.sampled_from([1, 2, 3, 6]),
     st.integers(0, 1),
 )
 def test_scales_biases_padding_and_groups(seed, scale, bias, groups, pad):
@@ -108,7 +108,24 @@ def test_scales_biases_padding_and_groups(seed, scale, bias, groups, pad):
     w, b, v = (rng.integers(-8, 8, shape).astype(F) / 2 for shape in ((6, 6 // groups, 3, 2), (6,), (4, 6, 1, 1)))
     t, u = rng.standard_normal((6, 3), F), F(rng.integers(-99, 99, (6, 3)) / 4)
     model = graph(text, t=t, u=u, k=rng.choice([-2, 1, 4]).item(), w=w, b=b, v=v)
-    assert check(model, rng.standard_normal((1, 6, 7, 5), F))["Conv"] == (groups == 2)
+    assert not check(model, rng.standard_normal((1, 6, 7, 5), F))["Conv"]
+
+
+@pytest.mark.parametrize("length", [40, "n"])
+@pytest.mark.parametrize("groups", [1, 2, 6])
+def test_sequences(groups, length):
+    text = f"""(float[1,6,{length}] x) => (y) {{
+        m = q.MultiThreshold <axis = 1, out_bias = -1.0> (x, t)
+        c = Conv <group = {groups}, pads = [3, 1], dilations = [2]> (m, w) s = Add(c, m)
+        n = q.MultiThreshold <axis = 1> (s, t) p = MaxPool <kernel_shape = [3], strides = [2], pads = [1, 0]> (n)
+        y = Conv <strides = [3]> (p, v)
+    }}"""
+    model = graph(text, t=normal(6, 3), w=whole(6, 6 // groups, 3), v=whole(4, 6, 2))
+    ops = check(model, normal(1, 6, 40))
+    assert (ops["Layer"], ops["Conv"], ops["MaxPool"], ops["Add"]) == (2, 0, 0, 0)
+    stacked = normal(20, 6, 40)
+    alone = [Program(Network.of(model), ["x"], ["y"]).run({"x": x[None]})[0] for x in stacked]
+    assert_same_bits(mtop.Session(model).run(None, {"x": stacked})[0], np.concatenate(alone))
 
 
 # Each follows `m`, the levels of x, and `c`, their convolution; and ends in `n`, which is convolved again.

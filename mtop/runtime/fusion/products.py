@@ -23,6 +23,7 @@ from mtop.ops.windows import window_places
 from mtop.runtime.fusion.codes import Encoding
 
 _HEAVIEST = 32767
+_MOST_GROUPS = 4  # up to here, a dense product of bytes beats a grouped one of floats
 
 
 class Reading(NamedTuple):
@@ -41,13 +42,14 @@ class Reading(NamedTuple):
 
 
 def as_window(windows: Windows, x: ir.Value) -> Window | None:
-    """For windows over an NCHW image, if a layer can take them."""
-    pads = (*windows.before, *windows.after)
-    if len(windows.kernel) != 2 or windows.overhangs or max(windows.spreads) > 1 or min(pads) < 0:
+    """For windows over an NCHW image, if a layer can take them. A sequence counts as an image of one column."""
+    if len(windows.kernel) > 2 or windows.overhangs or max(windows.spreads) > 1:
         return None
-    window = Window(windows.kernel, windows.strides, windows.dilations, pads)
+    ones, zeros = ((n,) * (2 - len(windows.kernel)) for n in (1, 0))
+    pads = *windows.before, *zeros, *windows.after, *zeros
+    window = Window(windows.kernel + ones, windows.strides + ones, windows.dilations + ones, pads)
     try:
-        window_places(window, (None, *(dims(x) or ())[2:], None))
+        window_places(window, (None, *(dims(x) or ())[2:], *ones, None))
     except MtopError:  # onnxruntime may still make something of it
         return None
     return window
@@ -118,6 +120,13 @@ def _whole_weights(product: Product) -> tuple[Array, Array] | None:
     return np.concatenate(whole), np.concatenate(units)
 
 
+def _dense(weights: Array, groups: int) -> Array:
+    """The weights of a grouped convolution, with zeros for the inputs of other groups."""
+    in_own_group = np.repeat(np.eye(groups, dtype=bool), len(weights) // groups, axis=0)
+    spread = weights[..., None, :] * in_own_group[:, None, None, :, None]
+    return np.asarray(spread).reshape(*weights.shape[:3], -1)
+
+
 def as_layer(facts: Facts, product: Product, reading: Reading, encoding: Encoding) -> tuple[Layer, Array, Array] | None:
     """The layer, with the gain and offset that make the product's exact result of its sums.
 
@@ -126,12 +135,14 @@ def as_layer(facts: Facts, product: Product, reading: Reading, encoding: Encodin
     y, outputs = product.node.outputs[0], len(product.weights)
     depthwise = product.groups == outputs > 1 and product.weights.shape[1] == 1
     by_channel = varying_axes(product.bias, rank(y) or 0) <= {(rank(y) or 0) + product.axis}
-    if product.gain != 1 or not by_channel or not (depthwise or product.groups == 1):
+    if product.gain != 1 or not by_channel or not (depthwise or product.groups <= _MOST_GROUPS):
         return None
     if product.weights[0].size % math.prod(reading.window.kernel) or (found := _whole_weights(product)) is None:
         return None
     weights, units = found[0].reshape(outputs, *reading.window.kernel, -1), found[1]
-    if not depthwise and weights.shape[3] == outputs > 1 and not reading.flattened:
+    if not depthwise and product.groups > 1:
+        weights = _dense(weights, product.groups)
+    elif not depthwise and weights.shape[3] == outputs > 1 and not reading.flattened:
         # FINN lowers a depthwise convolution to a matrix with one diagonal block for each tap.
         taps = np.moveaxis(weights.diagonal(axis1=0, axis2=3), 2, 0)[..., None]
         if np.count_nonzero(taps) == np.count_nonzero(weights):

@@ -21,7 +21,6 @@ from mtop.kernels.product.layer import POINT
 from mtop.ops.fused import can_pool
 from mtop.ops.kinds import Elementwise, Join, Move, Pool, Product, elementwise
 from mtop.ops.multithreshold import ThresholdNode
-from mtop.ops.windows import TO_NCHW, TO_NHWC
 from mtop.runtime.fusion.codes import Codes, Encoding, encode, encoding_of
 from mtop.runtime.fusion.pending import Pending
 from mtop.runtime.fusion.products import as_layer, as_window, read_back
@@ -112,7 +111,7 @@ class _Sweep:
 
     def product(self, product: Product, y: ir.Value) -> Pending | None:
         window, size = as_window(product.windows, product.x) if product.windows else POINT, rank(y) or 0
-        order = TO_NHWC if product.windows else list(range(size))
+        order = _channels_last(y) if product.windows else list(range(size))
         if window is None or rank(product.x) != size or not self.facts[product.x].exact:
             return None
         reading = read_back(self.facts, product.x, order, window, self.ends)
@@ -182,14 +181,15 @@ class _Sweep:
         window = as_window(pool.windows, pool.x) if pool.windows and pool.takes == "max" else None
         if window is None or window == POINT or not can_pool(window):
             return None
-        x, order, reading = pool.x, TO_NHWC, read_back(self.facts, pool.x, TO_NHWC, window, self.ends)
+        x, order = pool.x, _channels_last(pool.x)
+        reading = read_back(self.facts, x, order, window, self.ends)
         padding_loses = reading.padding is not None and reading.padding <= self.facts[reading.x].span[0]
         if padding_loses and can_pool(reading.window) and (reading.gain, reading.offset) == (1, 0):
             x, order, window = reading.x, reading.order, reading.window
         before = self.pending.get(x)
         if before is None or before.pool or list(before.perm) != inverse(order):
             before = self.stored(x, order)
-        return before and replace(before, pool=window, perm=TO_NCHW)
+        return before and replace(before, pool=window, perm=inverse(_channels_last(pool.x)))
 
     def move(self, move: Move, y: ir.Value) -> Pending | None:
         if move.is_copy or move.perm:
@@ -217,6 +217,10 @@ class _Sweep:
             return None
         parts = [self.ordered(x, encoding, inverse(first.perm)) for x in join.parts]
         return Pending.of(Codes(self.editor.concat(parts, first.perm[join.axis]), first.perm), encoding)
+
+
+def _channels_last(x: ir.Value) -> list[int]:
+    return [0, *range(2, rank(x) or 0), 1]
 
 
 def _rises(op: Elementwise) -> bool:
