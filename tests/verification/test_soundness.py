@@ -133,6 +133,11 @@ def test_no_pair_that_differs_is_proved_and_no_correct_one_is_different(first):
     assert counts["and are different"] >= 0.8 * counts["mutants that differ"] > 0
 
 
+@pytest.mark.parametrize("seed", [1543])
+def test_pairs_that_a_long_run_found(seed):
+    assert "correct, proved" in check(seed)
+
+
 def main(pairs, first=0):
     counts = collections.Counter()
     for seed in range(first, first + pairs // 2):

@@ -15,7 +15,7 @@ from mtop.verification.proof.matching import Pairing, Status, is_elementwise, to
 from mtop.verification.proof.outputs import OutputProof
 from mtop.verification.proof.prover import Proof
 from mtop.verification.proof.variables import Lines, probes_of
-from mtop.verification.subject import Subject, cuts_before, flat_rows, read_by
+from mtop.verification.subject import Subject, cuts_before, flat_rows, quantizes, read_by
 
 _AGREEING = 0.99  # the share of levels at which two layers count as a pair, with no proof
 _PAST_ROUNDING = 16  # times the tolerance of real fingerprints
@@ -161,7 +161,7 @@ def _only_moves(layer: Layer) -> bool:
 
 def with_lone_layers_bypassed(findings: Findings, attempt: Callable[[frozenset[Cut]], Findings]) -> Findings:
     """Where one graph lacks a layer, what follows matches only if that layer is taken for a straight line."""
-    bypassed = frozenset[Cut]()
+    first, bypassed = findings, frozenset[Cut]()
     for _ in range(_MOST_BYPASSED):
         if findings.proved or any(map(findings.is_fault, findings.failed)):
             break
@@ -175,7 +175,8 @@ def with_lone_layers_bypassed(findings: Findings, attempt: Callable[[frozenset[C
         if better.departure is None:
             break
         findings, bypassed = better, bypassed | {layer}
-    return findings
+    # If other quantizers are still left over, the layer may have a partner after all.
+    return first if any(map(quantizes, findings.unpaired)) else findings
 
 
 def _departure(layer: Layer, in_original: bool, live: Array) -> Departure | None:
