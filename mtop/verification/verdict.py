@@ -8,12 +8,13 @@ import numpy as np
 from mtop.analysis import terms
 from mtop.analysis.channels import channels_in
 from mtop.analysis.terms import Cut, OfRows, Term
-from mtop.graph.values import describe, name_of
+from mtop.graph.values import describe, name_of, origin
 from mtop.kernels.process import cached
+from mtop.ops.kinds import Pool, kind_of
 from mtop.verification.causes import Cause
 from mtop.verification.causes.levels import Boundaries, tie, why_levels_differ
 from mtop.verification.causes.outputs import from_values, why_values_differ
-from mtop.verification.causes.sums import Element, why_sums_differ
+from mtop.verification.causes.sums import Element, has_weights_of, why_sums_differ
 from mtop.verification.endings import Ends
 from mtop.verification.layers import PairedLayers, paired_layers
 from mtop.verification.outputs import Mismatch, OutputTally
@@ -93,6 +94,16 @@ def at_output(ours: str, theirs: str | None, mismatch: Mismatch | None, why: Cau
         what = "score" if mismatch.of_scores else "element"
         detail += f", {what} {k}: {mismatch.ours.flat[k]:.7g} against {mismatch.theirs.flat[k]:.7g}"
     return Difference(f"output {ours}", theirs, detail, why.kind, why.text, sample=mismatch and mismatch.sample)
+
+
+def _before(found: Pairing) -> set[Term]:
+    return set(terms.upstream([found.a, found.b])) - {found.a, found.b}
+
+
+def _place_of(layer: terms.Layer, why: Cause) -> str:
+    """A layer is named after its activation, but takes in a pool behind that."""
+    node = layer.value.producer()
+    return origin(node)[0] if node and why.kind == "pool" and isinstance(kind_of(node), Pool) else layer.name
 
 
 class _Judge:
@@ -178,16 +189,15 @@ class _Judge:
         """What a sample shows may have begun at a cut before, if the original's levels were not forced there."""
         findings, forced = self._findings, set(self._evidence.sampler.forced_layers)
         before = {*terms.upstream([theirs], forced.__contains__), *terms.upstream([ours])} - forced
+        found = next((one for one in findings.failed if one.b in before and one.status > Status.SAME_ROOT), None)
         if findings.departure and findings.departure.layer in before:
             first = self._at_departure(findings.departure)
-        elif found := next((one for one in findings.failed if one.b in before and one.status > Status.SAME_ROOT), None):
+        elif lone := self._at_lone_cuts(before if found is None else before & _before(found)):
+            if seen.kind == "nan":
+                return seen
+            first = lone
+        elif found:
             first = self._at_pairing(found)
-        elif lone := next(
-            (c for one in (findings.b, findings.a) for c in one.cuts if c in before and c in findings.unpaired), None
-        ):
-            side = "original" if lone in findings.a.cuts else "transformed"
-            text = f"{lone.name} of the {side} graph has no counterpart, so the fault may begin there"
-            return seen if seen.kind in ("shape", "nan") else self._retold(seen, Cause("unknown", text))
         else:
             return None
         if seen.kind == "shape":
@@ -195,21 +205,37 @@ class _Judge:
         first.sample, first.detail = seen.sample, f"{first.detail}; seen at {seen.transformed}, {seen.detail}"
         return first
 
-    @staticmethod
-    def _retold(seen: Difference, why: Cause) -> Difference:
-        seen.kind, seen.cause = why.kind, why.text
-        return seen
+    def _at_lone_cuts(self, among: set[Term]) -> Difference | None:
+        """The first of these in each graph that has no counterpart."""
+        findings = self._findings
+        ours, theirs = (
+            next((cut.name for cut in one.cuts if cut in among and cut in findings.unpaired), None)
+            for one in (findings.a, findings.b)
+        )
+        lone = [f"{name} of the {side} graph" for name, side in ((ours, "original"), (theirs, "transformed")) if name]
+        text = f"no counterpart was found for {' or '.join(lone)}, so the fault may begin there"
+        return Difference(ours or theirs or "", theirs, "or before it", "unknown", text) if lone else None
 
     def _at_flip(self, flip: Flip) -> Difference:
         pairing = flip.pairing
         if pairing.status == Status.OTHER_ROOT:
             return self._difference(flip, self._why_roots_differ(pairing, flip.place))
         siblings = [found for found in self._findings.proof.pairings if (found.a, found.b) == (pairing.a, pairing.b)]
+        # At a border a wrong weight may meet only padding, so that the sum seems merely shifted.
+        channel = pairing.channels(np.array([flip.place]))
+        for other in (one for one in siblings if one.status == Status.OTHER_ROOT and self._findings.is_fault(one)):
+            if len(places := np.flatnonzero(other.channels(np.arange(len(other.ours))) == channel)):
+                return self._difference(flip, self._why_roots_differ(other, int(places[len(places) // 2])))
         return self._difference(flip, why_levels_differ(flip, siblings, self._pairings))
 
     def _why_roots_differ(self, pairing: Pairing, index: int) -> Cause:
         ours = Element.of(pairing.a.operands[0], int(pairing.ours[index]))
-        return why_sums_differ(ours, Element.of(pairing.b.operands[0], int(pairing.theirs[index])), self._pairings)
+        theirs = Element.of(pairing.b.operands[0], int(pairing.theirs[index]))
+        why = why_sums_differ(ours, theirs, self._pairings)
+        is_guess = why.kind == "weights" and not self._findings.is_pair(pairing)  # it may be a parallel branch
+        if is_guess and has_weights_of(theirs, terms.upstream(self._findings.a.cuts)):
+            return Cause("unknown", "no layer of the original has the same sums")
+        return why
 
     def _at_pairing(self, found: Pairing) -> Difference:
         """For a difference that the proof met."""
@@ -274,7 +300,8 @@ class _Judge:
         pairing = flip.pairing
         a, b, channel = pairing.a, pairing.b, int(pairing.channels(np.array([flip.place]))[0])
         assert isinstance(a, terms.Layer) and isinstance(b, terms.Layer)
-        first = Difference(a.name, b.name, "", why.kind, why.text, self._layer_of(pairing), flip.sample, channel)
+        ours, theirs = (_place_of(layer, why) for layer in (a, b))
+        first = Difference(ours, theirs, "", why.kind, why.text, self._layer_of(pairing), flip.sample, channel)
         first.detail = f"channel {channel}" if flip.sample is None else f"sample {flip.sample}, channel {channel}"
         if (
             flip.ours != flip.theirs

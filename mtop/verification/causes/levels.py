@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mtop.analysis.terms import Layer, Moved, Total, Weighed, is_cut, upstream
-from mtop.graph.values import operand, origin, show_shape, static_shape
+from mtop.graph.values import describe, operand, origin, show_shape, static_shape
 from mtop.kernels.base import Array
 from mtop.kernels.process import cached
 from mtop.ops.kinds import Move, kind_of
@@ -14,7 +14,8 @@ from mtop.ops.kinds.steps import LOOKUP, THRESHOLDS, count_reached
 from mtop.ops.quantizers import QuantizerNode
 from mtop.verification.causes import Cause, listed
 from mtop.verification.causes.earlier import in_layer_before
-from mtop.verification.proof.functions import Comparison
+from mtop.verification.causes.sums import Element
+from mtop.verification.proof.functions import Comparison, compare
 from mtop.verification.proof.matching import Pairing, Status
 from mtop.verification.sampling import Flip
 from mtop.verification.subject import Levels
@@ -143,6 +144,8 @@ def why_levels_differ(flip: Flip, siblings: Sequence[Pairing], pairings: Sequenc
         )
     if (found.ties == found.faults).all() and (tied := tie(flip)):
         return tied
+    if negated := _negated_weights(flip):
+        return negated
     every = Comparison.joined([one.comparison for one in siblings if one.comparison is not None]).groups
     pairs = np.unique(np.stack([every.rows_a, every.rows_b]), axis=1).shape[1]
     counts = len(np.unique(every.rows_a)), len(np.unique(every.rows_b))
@@ -173,6 +176,21 @@ def why_levels_differ(flip: Flip, siblings: Sequence[Pairing], pairings: Sequenc
             "function", f"the functions differ: where the transformed graph's sum is {at:.6g}, they give other results"
         )
     return _swap(boundaries, own) or (spread and _scale_or_bias(boundaries)) or _row(boundaries, own, group, flip)
+
+
+def _negated_weights(flip: Flip) -> Cause | None:
+    """If a channel's weights have the other sign, and its thresholds suit the original's."""
+    pairing = flip.pairing
+    a, b, found = pairing.a, pairing.b, pairing.comparison
+    assert isinstance(a, Layer) and isinstance(b, Layer) and found is not None and pairing.group is not None
+    groups = found.groups.some(pairing.group[[flip.place]])
+    rows = Element.of(b.operands[0], int(pairing.theirs[flip.place])).rows() if groups.gain[0] < 0 else []
+    if len(rows) != 1 or compare(a, b, groups._replace(gain=-groups.gain)).faults.any():
+        return None
+    term, channel, _ = rows[0]
+    return Cause(
+        "weights", f"the weights of {describe(term.product.node)} have the other sign in its channel {channel}"
+    )
 
 
 def _in_layer_before(flip: Flip, boundaries: Boundaries, group: int, pairings: Sequence[Pairing]) -> Cause | None:

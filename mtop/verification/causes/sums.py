@@ -85,6 +85,17 @@ def _in_same_order(ours: Array, theirs: Array) -> bool:
     )
 
 
+def _has_taps_elsewhere(ours: Array, theirs: Array) -> bool:
+    """Whether each input channel of a convolution has the same weights, as in a kernel that was turned."""
+    if ours.ndim < 2 or ours.size != theirs.size:
+        return False
+    a, *spellings = (
+        np.sort(taps / np.abs(taps).max(), axis=1)
+        for taps in (ours.reshape(len(ours), -1), theirs.reshape(len(ours), -1), theirs.reshape(-1, len(ours)).T)
+    )
+    return any(np.allclose(a, signed, 0, _EQUAL) for b in spellings for signed in (b, -b[:, ::-1]))
+
+
 def _same_rows(ours: Sequence[Array], theirs: Sequence[Array]) -> bool:
     return len(ours) == len(theirs) and all(any(_in_same_order(a, b) for a in ours) for b in theirs)
 
@@ -104,7 +115,8 @@ def why_sums_differ(ours: Element, theirs: Element, pairings: Sequence[Pairing])
     lost = [row for row in rows_a if not any(_same_numbers(row[2], other) for _, _, other in rows_b)]
     reordered = [row for row in rows_b if not any(_in_same_order(own, row[2]) for _, _, own in rows_a)]
     products = [sum(isinstance(term, Weighed) for term in one.weights) for one in (ours, theirs)]
-    if (strange or lost or (few and reordered)) and products[0] == products[1]:
+    turned = any(_has_taps_elsewhere(own, row[2]) for _, _, own in rows_a for row in reordered)
+    if (strange or lost or turned or (few and reordered)) and products[0] == products[1]:
         term, channel, _ = (strange or reordered or lost)[0]
         kind, text = "weights", f"the weights of {describe(term.product.node)} differ in its channel {channel}"
         if _same_rows(ours.stated_rows(), theirs.stated_rows()):
@@ -120,7 +132,20 @@ def why_sums_differ(ours: Element, theirs: Element, pairings: Sequence[Pairing])
         return branch
     if products[0] != products[1]:
         return Cause("wiring", f"the sum takes in {products[1]} products, and the original's {products[0]}")
-    return _other_elements(ours, theirs, bool(rows_a)) if len(wrong) else Cause("unknown", "the sums before it differ")
+    if len(wrong):
+        return _other_elements(ours, theirs, bool(rows_a))
+    if (pools := theirs.nodes(Maximum) or ours.nodes(Maximum)) and not theirs.nodes(Multiplied):
+        return Cause("pool", f"the same elements reach the pool {pools[0]}, but it makes something else of them")
+    return Cause("unknown", "the sums before it differ")
+
+
+def has_weights_of(element: Element, terms: Sequence[Term]) -> bool:
+    """Whether some of these terms are products with the weights of that element."""
+    products = [term.product.weights for term in terms if isinstance(term, Weighed)]
+    return all(
+        any(channel < len(weights) and _in_same_order(weights[channel].astype(np.float64), row) for weights in products)
+        for (_, channel, _), row in zip(element.rows(), element.stated_rows(), strict=True)
+    )
 
 
 def _rescaled_branch(on_a: dict[Term, Array], on_b: dict[Term, Array]) -> Cause | None:

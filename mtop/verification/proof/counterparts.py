@@ -13,7 +13,7 @@ from mtop.verification.subject import Levels, has_numbered_levels
 
 CONVINCING = 0.9  # a likeness
 _MOST_PERMUTED_AXES = 5
-_SCORED_ELEMENTS = 2000
+_SCORED_ELEMENTS, _MOST_COSINES = 2000, 1 << 30
 _CHANNEL_WEIGHT = 0.3  # enough to decide where the sums are alike in no layout
 
 Agreement = Callable[[Pairing], float]  # the share of a pairing's numbers that agree on a few samples
@@ -57,12 +57,28 @@ def counterpart(
     for left, right in _layouts(a, free, b, wanting):
         some = np.random.default_rng(0).permutation(len(left))[:_SCORED_ELEMENTS]
         cosines = ours.cosines(left[some], theirs, right[some])
-        found = Pairing(a, b, left, right, Status.OTHER_ROOT, likeness=float(np.median(np.abs(cosines))))
-        if isinstance(a, Layer) and isinstance(b, Layer) and has_numbered_levels(a) and has_numbered_levels(b):
-            found.offset = Levels.of(b).lowest - Levels.of(a).lowest
+        likeness = float(np.median(np.abs(cosines)))
+        found = Pairing(a, b, left, right, Status.OTHER_ROOT, offset=_offset(a, b), likeness=likeness)
         agreeing = agreement(found) if has_levels or isinstance(a, OfRows) else 0.0
         same_channel = (channels_in(a, left[some]) == channels_in(b, right[some])).mean()
         score = found.likeness + agreeing + free[left].mean() + _CHANNEL_WEIGHT * same_channel
         if score > best_score:
             best, best_score, found.agreeing = found, score, agreeing
     return best
+
+
+def nearest(old: Side, a: Cut, free: Array, new: Side, b: Cut, wanting: Array) -> Pairing | None:
+    """Give each element of b that is `wanting` the `free` one of a whose fingerprint is most like its own."""
+    left, right = np.flatnonzero(free), np.flatnonzero(wanting)
+    if not (isinstance(a, Layer) and isinstance(b, Layer) and 0 < len(left) * len(right) <= _MOST_COSINES):
+        return None
+    ours, theirs = old.variables.fingerprints(a).directions[:, left], new.variables.fingerprints(b).directions[:, right]
+    best = [np.abs(some.T @ ours).argmax(axis=1) for some in np.array_split(theirs, len(right) // 256 + 1, axis=1)]
+    return Pairing(a, b, left[np.concatenate(best)], right, Status.OTHER_ROOT, offset=_offset(a, b))
+
+
+def _offset(a: Cut, b: Cut) -> float:
+    """Between the numbers of the same level."""
+    if isinstance(a, Layer) and isinstance(b, Layer) and has_numbered_levels(a) and has_numbered_levels(b):
+        return Levels.of(b).lowest - Levels.of(a).lowest
+    return 0.0

@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mtop.analysis.channels import channels_in
 from mtop.analysis.terms import Cut, Layer, OfRows
 from mtop.kernels.base import Array
 from mtop.kernels.process import return_free_memory
-from mtop.verification.proof.counterparts import Agreement, counterpart
+from mtop.verification.proof.counterparts import Agreement, counterpart, nearest
 from mtop.verification.proof.fingerprints import ROUNDS
 from mtop.verification.proof.functions import spelled_alike
 from mtop.verification.proof.matching import Pairing, Side, Status, comparable, is_elementwise, pairings
@@ -198,7 +199,7 @@ class Proof(_Walk):
                         self._accept(outcome, found)
         if outcome.settled.all() and not outcome.pairings:
             return  # it changes nothing
-        for found in self._likeliest_first(rejected, outcome):
+        for found in self._likeliest_first(_without_strays(rejected, outcome.pairings), outcome):
             # An element that nothing reads must not be set against one that has its partner.
             matters = self.side.subject.live(cut)[found.theirs] | ~self._claimed(found.a)[found.ours]
             if (chosen := is_open[found.theirs] & matters).any():
@@ -247,7 +248,11 @@ class Proof(_Walk):
             for other in rivals[:_MOST_RIVALS]
             if _could_be_counterparts(other, cut)
         )
-        if best := max(filter(None, tried), key=lambda found: found.likeness + found.agreeing, default=None):
+        best = max(filter(None, tried), key=lambda found: found.likeness + found.agreeing, default=None)
+        if best is None and len(partners) == 1:  # one graph has copies of the elements, as after a Resize
+            wanting = unpaired & ~outcome.settled
+            best = nearest(self.original.side, partners[0], self._left_over(partners[0]), self.side, cut, wanting)
+        if best:
             # Elements that both graphs hold constant are no pair.
             needed = ~outcome.settled[best.theirs] | self._left_over(best.a)[best.ours]
             best.ours, best.theirs = best.ours[needed], best.theirs[needed]
@@ -270,6 +275,22 @@ class Proof(_Walk):
         """Behind something that could not be paired, no cut reads the same variables."""
         cuts = (other for other in self.original.side.subject.cuts if other not in self.claimed)
         return [other for other in cuts if comparable(other, cut) and other.size == cut.size]
+
+
+def _without_strays(rejected: list[Pairing], accepted: list[Pairing]) -> list[Pairing]:
+    """Where most of a layer matches channel by channel, a sum from another channel means that its weights are wrong."""
+
+    def keeps_channels(found: Pairing) -> Array:
+        return np.asarray(channels_in(found.a, found.ours) == channels_in(found.b, found.theirs))
+
+    if not rejected or len({found.a for found in accepted}) != 1:
+        return rejected
+    a, b = accepted[0].a, accepted[0].b
+    is_most = a.size == b.size < 2 * sum(len(found.ours) for found in accepted)
+    if not is_most or not all(keeps_channels(found).all() for found in accepted):
+        return rejected
+    kept = (found.some(keeps_channels(found), found.status) if found.a is a else found for found in rejected)
+    return [found for found in kept if len(found.ours)]
 
 
 def _could_be_counterparts(a: Cut, b: Cut) -> bool:
