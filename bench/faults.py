@@ -169,7 +169,11 @@ def families(folder):
         return
     for path in sorted(Path(folder).glob("*/2_streamlined.onnx")):
         export = path.with_stem("0_export")
-        if not path.parent.name.startswith("espcn") and mtop.verify(export, path).ok:  # espcn takes too long
+        try:
+            is_right = not path.parent.name.startswith("espcn") and mtop.verify(export, path).ok  # espcn takes too long
+        except mtop.MtopError:  # FINN wrote a malformed file
+            continue
+        if is_right:
             yield path.parent.name, onnx.load(export), onnx.load(path)
 
 

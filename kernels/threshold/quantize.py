@@ -141,7 +141,7 @@ def quantize_launch(
     """
     least, step = codes or (0.0, 1.0)
     kernel = Kernel(_quantize, formula, dtype, codes is not None)
-    return Launch(kernel, [width, least, 1 / step, per_element], cost=0.2)
+    return Launch(kernel, [width, float(least), 1 / step, per_element], cost=0.2)
 
 
 def quantize(formula: Formula, x: Array, operands: Array) -> Array:

@@ -82,7 +82,7 @@ def _demo(folder: str | None) -> None:
 @click.option("--labels", metavar="FILE", help="Each sample's class; prints top-1 accuracy.")
 @_threads
 @_default_axis
-@guard(models=["model"], arrays=["inputs", "labels"], results=["output"])
+@guard(models=["model"], arrays=["inputs", "labels"], archives=["output"])
 def _run(**options: Any) -> None:
     """Run a model on samples, or on one generated sample."""
     from mtop.cli.run import run
@@ -109,7 +109,9 @@ def _run(**options: Any) -> None:
 )
 @_threads
 @_default_axis
-@guard(models=["models", "pre"], arrays=["inputs", "expected"], results=["json_file", "html_file", "save_input"])
+@guard(
+    models=["models", "pre"], arrays=["inputs", "expected"], results=["json_file", "html_file"], archives=["save_input"]
+)
 def _verify(**options: Any) -> None:
     """Compare graphs with an original, and say where and why they differ.
 

@@ -14,18 +14,23 @@ def guard(
     models: Sequence[str] = (),
     arrays: Sequence[str] = (),
     results: Sequence[str] = (),
+    archives: Sequence[str] = (),
     new_models: Sequence[str] = (),
 ) -> Callable[[Command], Command]:
     """Decorate a command, naming its parameters that hold paths.
 
-    It reads `models`, or folders of them, and `arrays`. It writes `results`, which are reports and arrays, and
-    `new_models`, which alone may take the place of a model.
+    It reads `models`, or folders of them, and `arrays`. It writes `results`, which are reports, `archives` of arrays,
+    and `new_models`, which alone may take the place of a model.
     """
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def guarded(**options: Any) -> None:
-            _check(*(_paths(options, names) for names in (models, arrays, results, new_models)))
+            from mtop.runtime.files import check_archive_name  # slow to import, and `--help` passes through here
+
+            _check(*(_paths(options, names) for names in (models, arrays, (*results, *archives), new_models)))
+            for path in _paths(options, archives):
+                check_archive_name(path)
             command(**options)
 
         return guarded
@@ -39,7 +44,7 @@ def _paths(options: dict[str, Any], names: Sequence[str]) -> list[str]:
 
 
 def _check(models: list[str], arrays: list[str], results: list[str], new_models: list[str]) -> None:
-    from mtop.graph.sources import is_model  # slow to import, and `--help` passes through this module
+    from mtop.graph.sources import is_model
     from mtop.kernels.base import MtopError, destination
 
     outputs = [*results, *new_models]
@@ -63,7 +68,11 @@ def _needed(models: list[str], arrays: list[str], in_place: bool) -> Iterator[tu
     for path in arrays if in_place else (*arrays, *models):
         yield path, f"the input {path}"
     for given in map(Path, models):
-        for model in sorted(given.glob("*.onnx")) if os.path.isdir(given) else [given]:
+        for model in (
+            sorted((*given.glob("*.onnx"), *given.glob("intermediate_models/*.onnx")))
+            if os.path.isdir(given)
+            else [given]
+        ):
             for file in companions(model):
                 yield file, f"{file}, which is part of the model {model}"
 

@@ -9,9 +9,10 @@ from typing import Any
 from mtop.graph.load import private_proto
 from mtop.graph.save import save
 from mtop.kernels.base import MtopError, about
-from mtop.verification.builds import PARENT
+from mtop.verification.builds import PARENT, stages
 
 _BEGUN = "_mtop_has_begun"  # an attribute that marks the configuration of a build under way
+_DEFAULT_FIRST_STEP = "step_qonnx_to_finn"
 _OWN_FILES = re.compile(r"reference\.onnx|verify_\d+(\.onnx|\.json|\.html|_failing\.npz)")
 
 
@@ -24,9 +25,9 @@ class Build:
             raise MtopError(f"cfg must be a build's configuration, with an output_dir, not {type(cfg).__name__}")
         self.folder, checkpoints = Path(output, "mtop"), Path(output, "intermediate_models")
         self.reference, self.parent = self.folder / "reference.onnx", checkpoints / PARENT
-        steps = getattr(cfg, "steps", None)
-        first = _name(steps[0]) if steps else step
-        is_first = first == step and (not steps or _is_ours(steps[0]))
+        steps = _first_steps(cfg, checkpoints, step)
+        first = _name(steps[0])
+        is_first = first == step and _is_ours(steps[0])
         resumes = getattr(cfg, "start_step", None) not in (None, first)
         is_new = not getattr(cfg, _BEGUN, False) or (is_first and step == "step_streamline")
         self.is_at_start = is_first and is_new and not resumes
@@ -40,7 +41,10 @@ class Build:
         setattr(cfg, _BEGUN, True)
         earliest = checkpoints / f"{first}.onnx"
         is_saved = getattr(cfg, "save_intermediate_models", True) and earliest.is_file()
-        if is_saved and steps and not _is_ours(steps[0]) and not self.reference.exists():
+        self.knows_only_this_model = (
+            is_new and not resumes and not _is_ours(steps[0]) and step in map(_name, steps[1:2])
+        )
+        if is_saved and not _is_ours(steps[0]) and not self.reference.exists():
             with about(earliest):
                 save(private_proto(earliest), self.reference)
 
@@ -49,6 +53,20 @@ class Build:
         models = (self.folder / f"verify_{number}.onnx" for number in itertools.count(1))
         model = next(file for file in models if not file.exists())
         return model, model.with_name(f"{model.stem}_failing.npz")
+
+
+def _first_steps(cfg: Any, checkpoints: Path, step: str) -> list[Any]:
+    """As far as they are known. Without a list of steps, the earliest saved model tells which one came first."""
+    steps = list(getattr(cfg, "steps", None) or ())
+    before, after = (getattr(cfg, f"inject_steps_{side}", None) or {} for side in ("before", "after"))  # finn-plus's
+    if not steps and (before or after):
+        steps = [_DEFAULT_FIRST_STEP]
+    if not steps and step == "step_verify" and any(checkpoints.glob("*.onnx")):
+        steps = [Path(stages(checkpoints)[0].name("")).stem]
+    if not steps:
+        return [f"mtop.finn.{step}"]
+    first = _name(steps[0])
+    return [*before.get(first, ()), steps[0], *after.get(first, ()), *steps[1:]]
 
 
 def _name(step: Any) -> str:

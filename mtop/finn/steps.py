@@ -19,6 +19,9 @@ from mtop.verification.api import verify
 from mtop.verification.report import Report
 from mtop.verification.saving import save_failing_input, save_report
 
+_ONLY_ITSELF = (
+    "this is the earliest model that the build kept, so the first step was not checked: put step_verify before it too"
+)
 _NO_PARENT = (
     f"if this is only the hardware part of the network, the rest is needed from {builds.PARENT}: "
     "set save_intermediate_models"
@@ -98,6 +101,7 @@ def step_verify(model: ModelWrapper, cfg: Any) -> ModelWrapper:
     save(model.model, checked)
     report, is_whole = _compare(build, checked, builds.is_all_hardware(model.graph))
     report.transformed, page = str(checked), checked.with_suffix(".html")
+    report.notes += [_ONLY_ITSELF] * build.knows_only_this_model
     if not report.ok:
         save_failing_input(report, failing)
     save_report(report, checked.with_suffix(".json"), page)

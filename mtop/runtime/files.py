@@ -189,6 +189,12 @@ def _tensor_without_external_data(path: Path) -> onnx.TensorProto:
     return tensor
 
 
+def check_archive_name(path: str) -> None:
+    """Under the name of another format, an archive could not be read again."""
+    if (suffix := Path(path).suffix.lower()) in (*_DELIMITERS, ".pb"):
+        raise MtopError(f"cannot write {path}: arrays are saved as .npz, and not as {suffix}")
+
+
 @contextlib.contextmanager
 def writing_npz(
     path: str | os.PathLike[str], stored_shape: Callable[[tuple[int, ...], str], tuple[int, ...]]
@@ -197,8 +203,6 @@ def writing_npz(
 
     `stored_shape` gives an array's final shape from that of one sample, and its name.
     """
-    if (suffix := Path(path).suffix.lower()) in (*_DELIMITERS, ".pb"):
-        raise MtopError(f"cannot write {os.fspath(path)}: arrays are saved as .npz, and not as {suffix}")
     parts: dict[str, tuple[IO[bytes], Array]] = {}
     with replacing(path) as scratch, contextlib.ExitStack() as stack:
         archive = stack.enter_context(zipfile.ZipFile(scratch, "w"))

@@ -23,11 +23,13 @@ from mtop.graph.values import (
 from mtop.kernels.base import Array
 from mtop.kernels.process import cached
 from mtop.ops.kinds.moves import gathered_axis
+from mtop.ops.kinds.products import CONVOLUTIONS
 from mtop.runtime.engine import Engine
 
 # All in elements. A result may be as large as its operands, if the file's constants together are that large.
 LARGEST_EXPANSION = 1 << 20  # any other result
 _ALLOWANCE, _COPIES = 1 << 26, 16  # all constants together: this many, and so many times the file's
+_MOST_WORK, _WORK_PER_ELEMENT = 1 << 30, 32  # what windows read: in one node, and for each element of room
 _ALWAYS_FOLDED = 256  # shapes depend on these
 _STORED = "mtop.stored"  # a key in `model.meta`, so that what was folded never counts as the file's own
 
@@ -110,10 +112,19 @@ class Folder:
             expands = (size > LARGEST_EXPANSION and size > min(given, _stored(self._model)) for size in sizes)
             if len(sizes) < len(node.outputs) or any(expands):
                 return False
-        if sum(sizes) > _ALWAYS_FOLDED and self._folded + sum(sizes) > self._room:
+        work = sum(sizes) * _window_size(node)
+        cost = max(sum(sizes), work // _WORK_PER_ELEMENT)
+        if work > max(_MOST_WORK, sum(sizes)) or (cost > _ALWAYS_FOLDED and self._folded + cost > self._room):
             return False
-        self._folded += sum(sizes)
+        self._folded += cost
         return True
+
+
+def _window_size(node: ir.Node) -> int:
+    """How many elements of an image go into each result. Small tensors can ask for a great many."""
+    if standard_op(node) in CONVOLUTIONS:
+        return math.prod((static_shape(operand(node, 1)) or ())[1:])
+    return math.prod(attribute(node, "kernel_shape", ())) if standard_op(node) else 1
 
 
 def _constant_without_running(node: ir.Node) -> ir.TensorProtocol | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 from collections.abc import Sequence
 
 from mtop.graph.load import ModelLike
@@ -71,7 +72,14 @@ def verify(
         return _against_saved_outputs([first, *others], pre, inputs, expected, options)
     if not others:
         raise MtopError("nothing to compare: give a second model, or expected outputs")
+    if len(later) == len(others) == 1 and others[0].model is not later[0] and _is_same_file(first, others[0]):
+        raise MtopError(f"{later[0]}: the folder holds no model but the original")
     return summarised(others, Chain(first, pre, inputs, options).check, first.name("original"))
+
+
+def _is_same_file(*stages: Stage) -> bool:
+    paths = [stage.name("") for stage in stages]
+    return all(map(os.path.isfile, paths)) and os.path.samefile(*paths)
 
 
 def _against_saved_outputs(

@@ -37,6 +37,7 @@ class _Node(NamedTuple):
     text: str
     reads: list[str]
     writes: list[str]
+    constants: Sequence[str] = ()  # the results that follow from weights alone
 
 
 class _Finding(NamedTuple):
@@ -68,7 +69,8 @@ class _Replay:
         nodes = [_Node(describe(n), [*map(name_of, reads(n))], [*map(name_of, n.outputs)]) for n in model.graph]
         self._network = Network(model, name)
         self._values = values_by_name(model)
-        self._nodes = [node._replace(writes=list(filter(self._is_computed, node.writes))) for node in nodes]
+        self._nodes = [node._replace(constants=list(filter(self._is_folded, node.writes))) for node in nodes]
+        self._nodes = [node._replace(writes=list(filter(self._is_computed, node.writes))) for node in self._nodes]
         self._inputs, self._outputs = ([*map(name_of, ends)] for ends in (model.graph.inputs, model.graph.outputs))
         self._has_inputs = inputs is None
         for role, names in (("input", self._inputs * self._has_inputs), ("output", self._outputs)):
@@ -82,6 +84,11 @@ class _Replay:
         value = self._values.get(name)
         return value is not None and value.const_value is None and is_numeric(value)
 
+    def _is_folded(self, name: str) -> bool:
+        """And saved, with no axis for samples."""
+        data = constant(self._values.get(name))
+        return data is not None and data.dtype.kind in "biuf" and np.size(self._saved.get(name, ())) == data.size > 0
+
     def _stack(self, name: str, like: Array) -> Array:
         with about(self._source), about(f"tensor {name!r}"):
             return by_sample(as_numbers(self._saved[name], "the value"), self._samples.count, like.shape[1:])
@@ -91,7 +98,7 @@ class _Replay:
         needed, seen, todo = [], set(), [self._values[name] for name in names]
         while todo:
             value = todo.pop()
-            if value not in seen and value.const_value is None:
+            if value not in seen and (value.const_value is None or value.name in known):
                 seen.add(value)
                 if value.name in known:
                     needed.append(name_of(value))
@@ -103,6 +110,14 @@ class _Replay:
     def _judge(self, names: Collection[str]) -> list[_Finding]:
         known, findings = dict(self._feeds), []
         for node in self._nodes:
+            for name in node.constants:
+                data = np.asarray(constant(self._values[name]))
+                with about(self._source), about(f"tensor {name!r}"):
+                    saved = as_numbers(self._saved[name], "the value").reshape(1, *data.shape)
+                finding = self._compare(name, node, saved, data[None])
+                findings.append(finding._replace(failing=finding.failing.repeat(self._samples.count)))
+                if finding.mismatch:
+                    known[name] = _in_place_of(data[None], saved).repeat(self._samples.count, axis=0)
             own = [name for name in node.writes if name in names]
             for name, found in zip(own, self._run(own, known) if own else (), strict=True):
                 saved = self._stack(name, found)

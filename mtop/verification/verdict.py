@@ -1,5 +1,6 @@
 """From a proof and the samples to a verdict and its first difference."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -190,28 +191,26 @@ class _Judge:
         findings, forced = self._findings, set(self._evidence.sampler.forced_layers)
         before = {*terms.upstream([theirs], forced.__contains__), *terms.upstream([ours])} - forced
         found = next((one for one in findings.failed if one.b in before and one.status > Status.SAME_ROOT), None)
+        earlier = findings.unpaired & (before if found is None else before & _before(found))
         if findings.departure and findings.departure.layer in before:
             first = self._at_departure(findings.departure)
-        elif lone := self._at_lone_cuts(before if found is None else before & _before(found)):
-            if seen.kind == "nan":
-                return seen
-            first = lone
+        elif lone := self._at_lone_cuts({cut for cut in earlier if quantizes(cut)}):
+            first = seen if seen.kind == "nan" else lone
         elif found:
             first = self._at_pairing(found)
+        elif (lone := self._at_lone_cuts(earlier)) and seen.kind not in ("nan", "shape"):
+            return dataclasses.replace(seen, kind=lone.kind, cause=lone.cause)
         else:
             return None
-        if seen.kind == "shape":
+        if first is seen or seen.kind == "shape":
             return seen
         first.sample, first.detail = seen.sample, f"{first.detail}; seen at {seen.transformed}, {seen.detail}"
         return first
 
-    def _at_lone_cuts(self, among: set[Term]) -> Difference | None:
-        """The first of these in each graph that has no counterpart."""
+    def _at_lone_cuts(self, among: set[Cut]) -> Difference | None:
+        """At the first in each graph of some cuts that have no counterpart."""
         findings = self._findings
-        ours, theirs = (
-            next((cut.name for cut in one.cuts if cut in among and cut in findings.unpaired), None)
-            for one in (findings.a, findings.b)
-        )
+        ours, theirs = (next((cut.name for cut in one.cuts if cut in among), None) for one in (findings.a, findings.b))
         lone = [f"{name} of the {side} graph" for name, side in ((ours, "original"), (theirs, "transformed")) if name]
         text = f"no counterpart was found for {' or '.join(lone)}, so the fault may begin there"
         return Difference(ours or theirs or "", theirs, "or before it", "unknown", text) if lone else None

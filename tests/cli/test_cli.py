@@ -251,4 +251,5 @@ def test_inspect(cli):
 def test_run_explains_a_nodes_name_and_saves_no_archive_as_text(cli, files):
     assert "the node of that name gives 'Quant_0_out'" in cli("run", "a.onnx", "--tensor", "Quant_0", status=2).stderr
     assert "arrays are saved as .npz" in cli("run", "a.onnx", "-i", "x.npy", "-o", "y.csv", status=2).stderr
+    assert "arrays are saved as .npz" in cli("verify", "a.onnx", "b.onnx", "--save-input", "y.csv", status=2).stderr
     assert not Path("y.csv").exists()

@@ -1,3 +1,5 @@
+import types
+
 import numpy as np
 import onnx
 import pytest
@@ -82,3 +84,17 @@ def test_bad_configurations(step, tmp_path):
         step(ModelWrapper(small()), None)
     with pytest.raises(mtop.MtopError, match="cannot write in"):
         step(ModelWrapper(small()), Config(str(tmp_path / "file"), [step]))
+
+
+@pytest.mark.parametrize("stated", [{}, {"inject_steps_after": {"step_streamline": [step_verify]}}])
+def test_a_build_with_finns_default_steps_is_checked_against_its_first_checkpoint(stated, tmp_path):
+    model = ModelWrapper(mtop.streamline(small()))
+    (tmp_path / "intermediate_models").mkdir()
+    model.save(str(tmp_path / "intermediate_models/step_qonnx_to_finn.onnx"))
+    with pytest.raises(mtop.MtopError, match="no longer the same"):
+        step_verify(step_break(model, None), types.SimpleNamespace(output_dir=tmp_path, steps=None, **stated))
+
+
+def test_a_check_of_the_first_step_against_itself_says_so(tmp_path):
+    build(mtop.streamline(small()), Config(str(tmp_path), [step_nothing, step_verify, step_nothing, step_verify]))
+    assert ["first step was not checked" in str(report["notes"]) for report in reports(tmp_path)] == [True, False]

@@ -170,3 +170,11 @@ def test_the_largest_quantizer_is_converted_under_a_cap(tmp_path):
     code = CAPPED + "\n    from mtop.cli import main\n    main()"
     result = python(code, "transform", tmp_path / "m.onnx", "-o", tmp_path / "t.onnx", MALLOC_ARENA_MAX="1")
     assert "outputs identical" in result.stdout and ops(onnx.load(tmp_path / "t.onnx"))[0] == "MultiThreshold"
+
+
+@pytest.mark.parametrize("op", ["MaxPool <kernel_shape = [500, 500]> (big)", "Conv(big, half)"])
+def test_small_constants_that_ask_for_much_work_are_not_folded(op):
+    text = f"""(float[1] x) => (y) {{ big = ConstantOfShape(all) half = ConstantOfShape(some) slow = {op}
+        y = Add(x, slow) }}"""
+    model = graph(text, all=np.int64([1, 1, 1000, 1000]), some=np.int64([1, 1, 500, 500]))
+    assert ops(mtop.transform(model, ["fold-constants"])) == [op.split()[0].split("(")[0], "Add"]

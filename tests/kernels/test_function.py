@@ -142,7 +142,7 @@ def test_memory_beyond_the_output_is_small(view):
     x, table = VIEWS[view](np.zeros((200, 64, 100), np.float32)), np.zeros((64, 15), np.float32)
     out = multithreshold(x, table)
     tracemalloc.start()
-    multithreshold(x, table, out=out)
+    multithreshold(x, table, out=out, threads=1)  # each thread has a buffer of its own
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < x.nbytes / 10

@@ -289,3 +289,13 @@ def test_a_file_cannot_state_a_layer_that_leaves_its_memory(change):
     change(stated, next(node for node in stated.graph.node if node.op_type == "Layer_uint8"))
     with pytest.raises(mtop.MtopError, match=r"Conv|MaxPool|MultiThreshold"):
         mtop.Session(stated).run(None, feeds)
+
+
+@pytest.mark.parametrize("pad_value", [-1, 1, 5])
+def test_padding_that_is_none_of_the_levels(pad_value):
+    text = f"""(float[1,3,3,1] x) => (y) {{ a = q.Quant <signed = 0> (x, one, zero, two)
+        p = q.Im2Col <stride = [1, 1], kernel_size = [3, 3], pad_amount = [1, 1, 1, 1], pad_value = {pad_value}> (a)
+        y = MatMul(p, w) }}"""
+    model, x = graph(text, one=1, zero=0, two=2, w=np.ones((9, 1), F)), np.full((1, 3, 3, 1), 2, F)
+    assert check(model, x)["Layer"] == 1
+    assert mtop.Session(model).run(None, {"x": x})[0][0, 0, 0, 0] == 4 * 2 + 5 * pad_value

@@ -3,6 +3,7 @@
 import collections
 import json
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -402,3 +403,11 @@ def test_saved_arrays_fit_whatever_their_axes_of_length_1(cli, count, x_axes, y_
 def test_saved_outputs_of_another_count():
     with pytest.raises(mtop.MtopError, match="does not hold the outputs of 20 samples"):
         mtop.verify(whole(), inputs=X, expected=SCORES[:7])
+
+
+def test_a_builds_output_folder_stands_for_its_steps(build):
+    export, steps = build(streamline=whole(t=WRONG))
+    assert failures(mtop.verify(export, steps.parent)) == {"streamline": "different"}
+    shutil.rmtree(steps)
+    with pytest.raises(mtop.MtopError, match="no model but the original"):
+        mtop.verify(export, export.parent)

@@ -48,10 +48,12 @@ def test_a_true_run_passes_and_a_fault_shows_only_in_its_node(kind, cli):
     conv = [node for node in model.graph.node if node.op_type == "Conv"][1]
     name = next(node for node in model.graph.node if node.output[0] == conv.input[1]).input[0]
     run = qonnx_run(with_weight(model, name, -weight(model, name)))
-    np.savez("false.npz", **run)
+    np.savez("other.npz", **run)
+    text = cli("verify", "m.onnx", "--expected", "other.npz", status=1).output
+    assert f"first at   tensor {conv.input[1]}," in text and f"other values for the constant {name!r}" in text
+    np.savez("false.npz", **run | {key: qonnx_run(model)[key] for key in (name, conv.input[1])})
     text = cli("verify", "m.onnx", "--expected", "false.npz", "--json", "r.json", "--html", "r.html", status=1).output
     assert f"first at   tensor {conv.output[0]}, from node {conv.name!r}" in text
-    assert f"other values for the constant {conv.input[1]!r}" in text
     with open("r.json") as file:
         (row,) = [row for row in json.load(file)["tensors"] if not row["ok"]]
     gaps = np.abs(run[conv.output[0]] - qonnx_run(model)[conv.output[0]])
@@ -125,3 +127,12 @@ def test_rounding_that_flips_a_level_is_no_fault():
 def test_bad_runs(run, message):
     with pytest.raises(mtop.MtopError, match=message):
         mtop.verify(CHAIN, expected=run)
+
+
+def test_wrongly_quantized_weights_are_found_in_their_quantizer():
+    model = graph(
+        "(float[1,3] x) => (y) { q = q.Quant(w, one, zero, four) y = MatMul(x, q) }", w=W, one=1, zero=0, four=4
+    )
+    for q, wrong in ((W.clip(-8, 7), []), (W.clip(-8, 6), ["q"])):
+        report = mtop.verify(model, expected={"x": F([[1, 2, 3]]), "q": q, "y": F([[1, 2, 3]]) @ q})
+        assert (failing(report), len(report.tensors)) == (wrong, 2)

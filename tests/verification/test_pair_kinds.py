@@ -305,6 +305,57 @@ def attention():
     fault("a class that rarely wins", hidden, hidden.but(l=weights * F([1, 1, 0])), "y", None)
 
 
+def filters():
+    """Faults in whole filters, and faults behind correct rewrites that change which elements pair up."""
+    kernels = integers(12, -7, 8, 6, 3, 3, 3)
+    net = PADDED.but("(again, u)", "(again, t)", k2=kernels, t=8 * T)
+    edits = {
+        "copied": (kernels[[0, 1, 2, 3, 3, 5]], 4),
+        "swapped": (kernels[[0, 2, 1, 3, 4, 5]], None),
+        "negated": (kernels * F([1, 1, -1, 1, 1, 1])[:, None, None, None], 2),
+        "transposed": (kernels.swapaxes(2, 3).copy(), None),
+    }
+    for name, (edited, channel) in edits.items():
+        fault(f"filters {name}", net, net.but(k2=edited), "act", "weights", "'again'", channel=channel)
+
+    larger = net.but("y = Neg(act)", "y = Resize(act, , by)", by=[1, 1, 2, 2])
+    moved = larger.but(
+        "act = q.MultiThreshold(again, t) y = Resize(act",
+        "big = Resize(again",
+        "by)",
+        "by) y = q.MultiThreshold(big, t)",
+    )
+    rewrite("thresholds behind a Resize", larger, moved)
+    fault(
+        "a weight before a moved activation",
+        larger,
+        moved.but(k2=plus(kernels, (5, 0, 1, 1))),
+        "y",
+        "weights",
+        channel=5,
+    )
+
+    ones = (
+        f"again = Conv <{SAME}> (first, k2)",
+        "less = Sub(first, one) wide = Pad(less, pads, minus) again = Conv(wide, k2)",
+    )
+    shifted = net.but(*ones, pads=np.int64([0, 0, 1, 1] * 2), minus=-1, t=8 * T - kernels.sum(axis=(1, 2, 3))[:, None])
+    rewrite("a bias moved with the padding", net, shifted)
+    fault(
+        "a weight that meets moved padding",
+        net,
+        shifted.but(k2=plus(kernels, (4, 2, 0, 1))),
+        "act",
+        "weights",
+        channel=4,
+    )
+
+    pooled = net.but("y = Neg(act)", f"pool = MaxPool <{HALVING}> (act) y = Neg(pool)")
+    turned = "a = Mul(act, signs) pool = MaxPool", "(act) y = Neg(pool)", "(a) b2 = Mul(pool, signs) y = Neg(b2)"
+    least = pooled.but("pool = MaxPool", *turned, signs=F([1, -1, 1, 1, 1, 1])[:, None, None])
+    fault("a negative scale across a pool", pooled, least, "pool", "pool", channel=1)
+
+
 def sizes():
     """A small term beside a large one, or beside a coarse type."""
     body = """wide = q.Quant(x, step, zero, bits) narrow = q.Quant(z, other, zero, four) left = MatMul(wide, v)
@@ -440,6 +491,7 @@ for family in (
     pools,
     quantizers,
     attention,
+    filters,
     sizes,
     endings,
     inputs,

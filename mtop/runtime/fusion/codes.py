@@ -35,7 +35,7 @@ def encoding_of(facts: Facts, value: ir.Value, padding: float | None = None) -> 
     spacing = float(min(grains(x.scale).min(), grains(x.bias - x.span[0]).min()))
 
     def holding(other: float) -> Encoding | None:
-        least, most = min(x.span[0], other), max(x.span[1], other)
+        least, most = min(x.span[0], float(other)), max(x.span[1], float(other))
         step = min(spacing, float(grains(np.asarray(other - x.span[0]))))
         # The bounds keep all arithmetic on codes within what float32 computes exactly.
         fits = 2.0**-40 < step < 2.0**40 and most - least < MOST_CODES * step and max(-least, most) < 2**20 * step
