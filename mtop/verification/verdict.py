@@ -195,6 +195,7 @@ class _Judge:
         if findings.departure and findings.departure.layer in before:
             first = self._at_departure(findings.departure)
         elif lone := self._at_lone_cuts({cut for cut in earlier if quantizes(cut)}):
+            lone.transformed = lone.transformed or seen.transformed
             first = seen if seen.kind == "nan" else lone
         elif found:
             first = self._at_pairing(found)
