@@ -42,6 +42,12 @@ def channels_in(term: Term, elements: Array) -> Array:
     return np.asarray(np.unravel_index(elements, term.shape)[1]) if len(lengths) > 1 else elements
 
 
+def are_few_channels(term: Term, elements: Array) -> bool:
+    """Whether these elements lie in less than half of the channels."""
+    some, every = (len(np.unique(channels_in(term, chosen))) for chosen in (elements, np.arange(term.size)))
+    return 2 * some < every
+
+
 def channels_of_pairs(a: Term, ours: Array, b: Term, theirs: Array) -> Array:
     """For elements that stand for each other: the channels in a, unless only b tells channels apart."""
     for found in (_from_rows(a, ours), _from_product(a, ours), _from_rows(b, theirs)):

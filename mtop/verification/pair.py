@@ -149,7 +149,19 @@ class _Pair:
 def verify_pair(reference: Reference, network: Network, bindings: Sequence[Binding]) -> Report:
     # On a busy machine, BLAS threads that wait for each other make the proof's products ten times slower.
     with _thread_pools().limit(limits=1, user_api="blas"):
-        return _Pair(reference, Subject(network, reference.assumed), bindings).report()
+        subject = Subject(network, reference.assumed)
+        report = _Pair(reference, subject, bindings).report()
+        if not _unpaired(report) or not (subject.has_pooled_layers or reference.subject.has_pooled_layers):
+            return report
+        # If only one graph's layer can take in its pool, the two match only as they are written.
+        subject = Subject(network, reference.assumed, canonical=False)
+        second = _Pair(reference.with_pools_in_place, subject, bindings).report()
+        is_clearer = second.verdict == report.verdict == "different" and _unpaired(second) < _unpaired(report)
+        return second if is_clearer or (second.proved and report.verdict != "different") else report
+
+
+def _unpaired(report: Report) -> int:
+    return sum(map(len, report.unpaired.values()))
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """The graph that others are compared with, at fixed input shapes. It is analysed and run once for all of them."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -77,6 +78,15 @@ class Reference:
         assert source is not None
         self.source: Source = source
         self.chunk = min(self.runner.chunk, max(1, self.source.count // 4), _MOST_CHUNK_SAMPLES)
+
+    @cached
+    def with_pools_in_place(self) -> "Reference":
+        other = copy.copy(self)
+        for name in ("pilot", "_first_outputs", "_original"):
+            vars(other).pop(name, None)
+        other.subject = Subject(self.subject.network, self.assumed, canonical=False)
+        other.runner, other._runs, other._room = Runner(other.subject), {}, 0
+        return other
 
     @property
     def description(self) -> str:

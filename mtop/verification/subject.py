@@ -16,7 +16,7 @@ from mtop.graph.values import dtype_of, is_numeric, name_of
 from mtop.kernels.base import Array, MtopError, about
 from mtop.kernels.process import cached
 from mtop.ops import multithreshold, quantizers
-from mtop.ops.kinds import Elementwise, Rowwise, elementwise, kind_of, only_reshapes
+from mtop.ops.kinds import Elementwise, Pool, Rowwise, elementwise, kind_of, only_reshapes
 from mtop.runtime.network import Network
 from mtop.runtime.program import Program
 from mtop.runtime.sizes import refuse_huge_tensors
@@ -74,9 +74,9 @@ def assumption(value: ir.Value, label: str | None) -> Scaled:
 
 
 class Subject:
-    """Its inputs have fixed shapes. `assumed` says what they hold."""
+    """Its inputs have fixed shapes. `assumed` says what they hold. `canonical` is as for `Terms`."""
 
-    def __init__(self, network: Network, assumed: Sequence[Scaled]) -> None:
+    def __init__(self, network: Network, assumed: Sequence[Scaled], canonical: bool = True) -> None:
         self.network, self.name = network, network.name
         for value in network.outputs:
             if value.type is not None and not is_numeric(value):
@@ -85,7 +85,7 @@ class Subject:
             self.facts = network.facts.assuming(dict(zip(network.inputs, assumed, strict=True)))
             self.part = Part(network.model, network.inputs, network.outputs)
             refuse_huge_tensors(self.part)
-            self.terms = Terms(self.part, self.facts)
+            self.terms = Terms(self.part, self.facts, canonical)
         self.endings = [Ending.of(value) for value in network.outputs]
         ends = [self.terms[value] for value in network.outputs]
         self.cuts = [term for term in upstream(ends) if isinstance(term, Cut) and not isinstance(term, Input)]
@@ -94,6 +94,11 @@ class Subject:
     def stepped(self) -> list[Layer]:
         """The layers that have levels."""
         return [cut for cut in self.cuts if isinstance(cut, Layer) and cut.curve.is_stepped]
+
+    @property
+    def has_pooled_layers(self) -> bool:
+        """Whether some layer takes in a pool that stands behind it."""
+        return any(isinstance(self.facts.kind(layer.value.producer()), Pool) for layer in self.stepped)
 
     @cached
     def roundoff(self) -> float:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mtop.analysis import terms
-from mtop.analysis.channels import channels_in
+from mtop.analysis.channels import are_few_channels, channels_in
 from mtop.analysis.terms import Cut, OfRows, Term
 from mtop.graph.values import describe, name_of, origin
 from mtop.kernels.process import cached
@@ -231,7 +231,7 @@ class _Judge:
     def _why_roots_differ(self, pairing: Pairing, index: int) -> Cause:
         ours = Element.of(pairing.a.operands[0], int(pairing.ours[index]))
         theirs = Element.of(pairing.b.operands[0], int(pairing.theirs[index]))
-        why = why_sums_differ(ours, theirs, self._pairings)
+        why = why_sums_differ(ours, theirs, self._pairings, are_few_channels(pairing.b, pairing.theirs))
         is_guess = why.kind == "weights" and not self._findings.is_pair(pairing)  # it may be a parallel branch
         if is_guess and has_weights_of(theirs, terms.upstream(self._findings.a.cuts)):
             return Cause("unknown", "no layer of the original has the same sums")

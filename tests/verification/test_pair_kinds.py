@@ -313,6 +313,7 @@ def filters():
         "copied": (kernels[[0, 1, 2, 3, 3, 5]], 4),
         "swapped": (kernels[[0, 2, 1, 3, 4, 5]], None),
         "negated": (kernels * F([1, 1, -1, 1, 1, 1])[:, None, None, None], 2),
+        "reversed": (np.concatenate([kernels[:1, ::-1], kernels[1:]]), 0),
         "transposed": (kernels.swapaxes(2, 3).copy(), None),
     }
     for name, (edited, channel) in edits.items():
@@ -353,6 +354,9 @@ def filters():
     pooled = net.but("y = Neg(act)", f"pool = MaxPool <{HALVING}> (act) y = Neg(pool)")
     turned = "a = Mul(act, signs) pool = MaxPool", "(act) y = Neg(pool)", "(a) b2 = Mul(pool, signs) y = Neg(b2)"
     least = pooled.but("pool = MaxPool", *turned, signs=F([1, -1, 1, 1, 1, 1])[:, None, None])
+    shifted = pooled.but(f"again = Conv <{SAME}>", "again = Conv <pads = [2, 2, 0, 0]>")
+    fault("padding in front of a right pool", pooled, shifted, "act", "wiring")
+    fault("an average for a maximum", pooled, pooled.but("MaxPool", "AveragePool"), "y", "pool", "'pool'")
     fault("a negative scale across a pool", pooled, least, "pool", "pool", channel=1)
 
 

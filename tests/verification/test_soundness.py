@@ -135,7 +135,7 @@ def test_no_pair_that_differs_is_proved_and_no_correct_one_is_different(first):
 
 @pytest.mark.parametrize("seed", [1543])
 def test_pairs_that_a_long_run_found(seed):
-    assert "correct, proved" in check(seed)
+    assert check(seed)["correct, proved"]
 
 
 def main(pairs, first=0):

@@ -14,7 +14,7 @@ from mtop.ops.kinds.steps import LOOKUP, THRESHOLDS, count_reached
 from mtop.ops.quantizers import QuantizerNode
 from mtop.verification.causes import Cause, listed
 from mtop.verification.causes.earlier import in_layer_before
-from mtop.verification.causes.sums import Element
+from mtop.verification.causes.sums import Element, has_other_sign
 from mtop.verification.proof.functions import Comparison, compare
 from mtop.verification.proof.matching import Pairing, Status
 from mtop.verification.sampling import Flip
@@ -184,10 +184,16 @@ def _negated_weights(flip: Flip) -> Cause | None:
     a, b, found = pairing.a, pairing.b, pairing.comparison
     assert isinstance(a, Layer) and isinstance(b, Layer) and found is not None and pairing.group is not None
     groups = found.groups.some(pairing.group[[flip.place]])
-    rows = Element.of(b.operands[0], int(pairing.theirs[flip.place])).rows() if groups.gain[0] < 0 else []
-    if len(rows) != 1 or compare(a, b, groups._replace(gain=-groups.gain)).faults.any():
+    ours, theirs = (
+        Element.of(layer.operands[0], int(elements[flip.place]))
+        for layer, elements in ((a, pairing.ours), (b, pairing.theirs))
+    )
+    if not has_other_sign(ours, theirs):
         return None
-    term, channel, _ = rows[0]
+    zero = b.curve.root_at(groups.rows_b, np.zeros((1, 1)))[0]  # the root at which the sum's tensor is 0
+    if compare(a, b, groups._replace(gain=-groups.gain, shift=groups.shift + 2 * groups.gain * zero)).faults.any():
+        return None
+    term, channel, _ = theirs.rows()[0]
     return Cause(
         "weights", f"the weights of {describe(term.product.node)} have the other sign in its channel {channel}"
     )

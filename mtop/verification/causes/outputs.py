@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from mtop.analysis.channels import are_few_channels
 from mtop.analysis.terms import Operand
 from mtop.graph.values import show_shape
 from mtop.kernels.base import Array
@@ -51,9 +52,10 @@ def why_values_differ(
     left, right = elements
     angles = prints[0].angles(left, prints[1], right)
     k = int(angles.argmax())
-    if angles[k] > tolerance(old, ours.term, new, theirs.term, ours.term.held.whole and theirs.term.held.whole):
+    wrong = angles > tolerance(old, ours.term, new, theirs.term, ours.term.held.whole and theirs.term.held.whole)
+    if wrong[k]:
         sums = Element.of(Operand(ours.term), int(left[k])), Element.of(Operand(theirs.term), int(right[k]))
-        return why_sums_differ(*sums, pairings)
+        return why_sums_differ(*sums, pairings, are_few_channels(theirs.term, right[wrong]))
     gain, shift = prints[0].relation(left, prints[1], right)
     ratios, shifts = 1 / gain, prints[1].origins[right] - prints[0].origins[left]
     if ranked:

@@ -1,11 +1,24 @@
 """Why two sums differ, from the weight that each gives to each element of the layers before."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from mtop.analysis.terms import Cut, Maximum, Moved, Multiplied, Operand, Term, Total, Weighed, is_cut, pull_back
+from mtop.analysis.terms import (
+    Cut,
+    Maximum,
+    Moved,
+    Multiplied,
+    Operand,
+    Term,
+    Total,
+    Weighed,
+    is_cut,
+    pull_back,
+    upstream,
+)
 from mtop.graph.values import describe
 from mtop.kernels.base import Array
 from mtop.ops.kinds import Join, Move, kind_of
@@ -39,6 +52,20 @@ class Element(NamedTuple):
     def stated_rows(self) -> list[Array]:
         """The same as the nodes have them, without the scales of their inputs."""
         return [term.product.weights[channel].astype(np.float64) for term, channel, _ in self.rows()]
+
+    def pooling(self) -> tuple[int, int, set[tuple[int, ...]]]:
+        """How many maximums and totals it passes, and at which places it reads its products."""
+        places = set()
+        for term, weights in self.weights.items():
+            if isinstance(term, Weighed):
+                places.add(tuple(np.flatnonzero(weights.any(axis=term.product.axis)).tolist()))
+        maximums, totals = (sum(isinstance(term, kind) for term in self.weights) for kind in (Maximum, Total))
+        return maximums, totals, places
+
+    def extremes(self) -> list[float]:
+        """For each maximum that it passes: 1, or -1 if that takes the least."""
+        pools = ((term, weights != 0) for term, weights in self.weights.items() if isinstance(term, Maximum))
+        return [float(np.broadcast_to(term.signs, term.shape)[read][0]) for term, read in pools]
 
     def on_cuts(self, pairings: Sequence[Pairing] | None = None) -> dict[Term, Array]:
         """The weights of the cuts' elements. With pairings, of the original's that those stand for."""
@@ -75,14 +102,22 @@ def _ratio(ours: Array, theirs: Array) -> float:
     return float(np.median(theirs[both] / ours[both])) if both.any() else 0.0
 
 
+def _factor_between(ours: Array, theirs: Array) -> float:
+    """Or 0 if there is none. Rows may be as a convolution lists them, or as its lowered form does."""
+    for a, b in itertools.product(*((row.ravel(), np.moveaxis(row, 0, -1).ravel()) for row in (ours, theirs))):
+        if a.shape == b.shape and np.allclose(a * (ratio := _ratio(a, b)), b, 0, _EQUAL * np.abs(b).max()):
+            return ratio
+    return 0.0
+
+
 def _in_same_order(ours: Array, theirs: Array) -> bool:
-    """As a convolution lists them, or as its lowered form does."""
-    spellings = [
-        (a.ravel(), b.ravel()) for a in (ours, np.moveaxis(ours, 0, -1)) for b in (theirs, np.moveaxis(theirs, 0, -1))
-    ]
-    return any(
-        a.shape == b.shape and np.allclose(a * _ratio(a, b), b, 0, _EQUAL * np.abs(b).max()) for a, b in spellings
-    )
+    return _factor_between(ours, theirs) != 0
+
+
+def has_other_sign(ours: Element, theirs: Element) -> bool:
+    """Whether each reads one product, and the nodes state opposite weights."""
+    a, b = ours.stated_rows(), theirs.stated_rows()
+    return len(a) == len(b) == 1 and _factor_between(a[0], b[0]) < 0
 
 
 def _has_taps_elsewhere(ours: Array, theirs: Array) -> bool:
@@ -100,8 +135,8 @@ def _same_rows(ours: Sequence[Array], theirs: Sequence[Array]) -> bool:
     return len(ours) == len(theirs) and all(any(_in_same_order(a, b) for a in ours) for b in theirs)
 
 
-def why_sums_differ(ours: Element, theirs: Element, pairings: Sequence[Pairing]) -> Cause:
-    """`pairings` include those of the inputs."""
+def why_sums_differ(ours: Element, theirs: Element, pairings: Sequence[Pairing], is_exception: bool) -> Cause:
+    """`pairings` include those of the inputs. If this channel `is_exception`, the wiring must be right."""
     rows_a, rows_b = ours.rows(), theirs.rows()
     on_a, on_b = ours.on_cuts(), theirs.on_cuts(pairings)
     cuts = list(dict.fromkeys([*on_a, *on_b]))
@@ -116,7 +151,7 @@ def why_sums_differ(ours: Element, theirs: Element, pairings: Sequence[Pairing])
     reordered = [row for row in rows_b if not any(_in_same_order(own, row[2]) for _, _, own in rows_a)]
     products = [sum(isinstance(term, Weighed) for term in one.weights) for one in (ours, theirs)]
     turned = any(_has_taps_elsewhere(own, row[2]) for _, _, own in rows_a for row in reordered)
-    if (strange or lost or turned or (few and reordered)) and products[0] == products[1]:
+    if (strange or lost or turned or ((few or is_exception) and reordered)) and products[0] == products[1]:
         term, channel, _ = (strange or reordered or lost)[0]
         kind, text = "weights", f"the weights of {describe(term.product.node)} differ in its channel {channel}"
         if _same_rows(ours.stated_rows(), theirs.stated_rows()):
@@ -134,8 +169,9 @@ def why_sums_differ(ours: Element, theirs: Element, pairings: Sequence[Pairing])
         return Cause("wiring", f"the sum takes in {products[1]} products, and the original's {products[0]}")
     if len(wrong):
         return _other_elements(ours, theirs, bool(rows_a))
-    if (pools := theirs.nodes(Maximum) or ours.nodes(Maximum)) and not theirs.nodes(Multiplied):
-        return Cause("pool", f"the same elements reach the pool {pools[0]}, but it makes something else of them")
+    if ours.extremes() != [np.sign(ratio) * sign for sign in theirs.extremes()]:
+        pool = (theirs.nodes(Maximum) or ours.nodes(Maximum))[0]
+        return Cause("pool", f"the same elements reach the pool {pool}, but it makes something else of them")
     return Cause("unknown", "the sums before it differ")
 
 
@@ -167,6 +203,13 @@ def _other_elements(ours: Element, theirs: Element, has_weights: bool) -> Cause:
     start = "the same weights meet other elements" if has_weights else "it reads other elements"
     if joins:
         return Cause("join", f"{start}, which come through the join {describe(joins[0].value.producer())}")  # type: ignore[arg-type]
-    if pools := theirs.nodes(Maximum, Total) or ours.nodes(Maximum, Total):
+    pools = theirs.nodes(Maximum, Total) or ours.nodes(Maximum, Total)
+    if pools and (not has_weights or ours.pooling() != theirs.pooling() or not _pools_its_sums(theirs)):
         return Cause("pool", f"{start}, which come through the pool {pools[0]}")
     return Cause("wiring", f"{start}, which come through {' and '.join(moved[:2])}" if moved else start)
+
+
+def _pools_its_sums(element: Element) -> bool:
+    """Whether no pool stands in front of a product, where the places that it reads cannot be compared."""
+    operands = [term.operands[0].term for term in element.weights if isinstance(term, Weighed)]
+    return not any(isinstance(term, Maximum | Total) for term in upstream(operands, is_cut))
