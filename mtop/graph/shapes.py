@@ -104,7 +104,6 @@ def _ask_onnx(
             ir.serde.serialize_shape_into(types[name], value.shape)
         if value.const_value is not None and value.const_value.size <= _LARGEST_SHAPE_OPERAND:
             data[name] = onnx.numpy_helper.from_array(constant(value))  # type: ignore[arg-type]
-    types[""] = onnx.TypeProto()  # for optional inputs that are left out
     try:
         found = onnx.shape_inference.infer_node_outputs(
             schema(node.op_type, opset, node.domain),  # type: ignore[arg-type]
@@ -113,7 +112,7 @@ def _ask_onnx(
             data,
             opset_imports=[onnx.helper.make_opsetid(node.domain, opset)],
         )
-        protos = [found.get(str(output.name), types[""]) for output in node.outputs]
+        protos = [found.get(str(output.name), onnx.TypeProto()) for output in node.outputs]
         results = [
             (ir.serde.deserialize_type_proto_for_type(p), ir.serde.deserialize_type_proto_for_shape(p)) for p in protos
         ]

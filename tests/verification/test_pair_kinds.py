@@ -576,3 +576,12 @@ def test_equal_weights_are_not_blamed_where_every_layout_fits(seed):
     cube = Net("float[1,6,6,6] x, float[1,6,6,6] z", body, u=[np.arange(-400, 400, 4)], k=weights)
     report = mtop.verify(cube.model(), cube.but("left, right", "right, left").model(), seed=seed)
     assert report.first.kind == "join", str(report)
+
+
+def test_a_pool_of_constants_is_their_true_maximum():
+    body = """nothing = Mul(x, zero) level = Add(nothing, c) pool = GlobalMaxPool(level) act = q.MultiThreshold(pool, t)
+        y = Add(act, x)"""
+    net = Net("float[1,1,2,2] x", body, "INT4", c=F([[0, 0], [0, 9]]).reshape(1, 1, 2, 2), t=[[8.5]])
+    plain = Net("float[1,1,2,2] x", "y = Add(x, one)", "INT4")
+    assert mtop.verify(net.model(), plain.model()).proved
+    assert not mtop.verify(net.model(), net.but(t=[[9.5]]).model()).proved

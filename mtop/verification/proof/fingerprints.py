@@ -27,13 +27,13 @@ class Relation(NamedTuple):
 
 
 class Fingerprints:
-    def __init__(self, values: Array) -> None:
-        """`values` is (rounds, elements). One that is not finite in every round counts as constant."""
+    def __init__(self, values: Array, noise: Array | float = 0.0) -> None:
+        """`values` is (rounds, elements). One counts as constant if it moves only by `noise`, or is ever not finite."""
         self.origins = values[0].copy()
         with np.errstate(invalid="ignore", over="ignore"):
             self.directions = values[1:] - values[0]
             self.spreads = np.sqrt(np.einsum("ij,ij->j", self.directions, self.directions))
-            self.varies = np.isfinite(self.spreads) & (self.spreads > _FLOAT64_NOISE * np.abs(self.origins))
+            self.varies = np.isfinite(self.spreads) & (self.spreads > noise + _FLOAT64_NOISE * np.abs(self.origins))
             self.directions /= np.where(self.varies, self.spreads, np.inf)
         if not self.varies.all():
             self.directions[:, ~self.varies] = 0

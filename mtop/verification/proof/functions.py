@@ -166,6 +166,8 @@ class _Pair:
         factor = signs * np.where(both_vary, spread_b / spread_a, 1)
         nearest = np.arange(len(a)), np.nan_to_num(np.abs(a), nan=np.inf).argmin(axis=1)
         yield factor, np.nan_to_num(b[nearest] - factor * a[nearest])
+        # That stretch may be a sliver between two roundings of one boundary.
+        yield factor, np.nan_to_num(np.fmin.reduce(b, axis=1) - np.fmin.reduce(factor[:, None] * a, axis=1))
 
     def compare(self) -> Comparison:
         ours, theirs = self.a.curve.stairs, self.b.curve.stairs

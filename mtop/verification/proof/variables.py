@@ -15,6 +15,7 @@ from mtop.verification.subject import flat_rows
 
 _DRAWS = 1 << 14  # a variable is one of twice as many numbers
 _EVEN_LEVELS = 16
+_CANCELLED = 2.0**-48  # of a root's range: what float64 leaves of terms that cancel
 _FEW_ELEMENTS = 1 << 18  # in a term that is computed for all rounds at once
 _KEPT_BYTES = 1 << 25
 
@@ -113,18 +114,21 @@ class Variables:
         # Patches, and the input of a pool, may be much larger than the result.
         step = max(1, ROUNDS * max(operand.term.size, _FEW_ELEMENTS) // max(1, *(term.size for term in terms)))
         with np.errstate(all="ignore"):
-            parts = [_evaluate(operand.term, cuts, range(k, min(k + step, ROUNDS))) for k in range(0, ROUNDS, step)]
+            lifts: dict[Maximum, Array] = {}
+            some = (range(k, min(k + step, ROUNDS)) for k in range(0, ROUNDS, step))
+            parts = [_evaluate(operand.term, cuts, rounds, lifts) for rounds in some]
             return operand.of(parts[0] if len(parts) == 1 else np.concatenate(parts))
 
     def fingerprints(self, cut: Layer | OfRows) -> Fingerprints:
         """Of what decides each element: a layer's root, or what a rowwise op does not ignore."""
         if cut not in self._kept:
-            values = self.of(cut.operands[0])
+            values, noise = self.of(cut.operands[0]), np.zeros(())
             if isinstance(cut, OfRows):
                 values = what_counts(cut, values)
-            elif (cut.rows < 0).any():
-                values = values * (cut.rows >= 0)
-            self._kept[cut] = Fingerprints(values.reshape(ROUNDS, -1))
+            else:
+                values = values * (cut.rows >= 0) if (cut.rows < 0).any() else values
+                noise = _CANCELLED * np.nan_to_num(cut.curve.high - cut.curve.low, posinf=0)[flat_rows(cut)]
+            self._kept[cut] = Fingerprints(values.reshape(ROUNDS, -1), noise)
         self._kept.move_to_end(cut)
         while len(self._kept) > 1 and sum(term.size for term in self._kept) * 100 > _KEPT_BYTES:
             self._kept.popitem(last=False)
@@ -152,7 +156,9 @@ class Variables:
         return elements, np.where(rows < 0, 0, numbers)
 
 
-def _evaluate(end: Term, cuts: Mapping[Cut, Array], rounds: range) -> Array:
+def _evaluate(end: Term, cuts: Mapping[Cut, Array], rounds: range, lifts: dict[Maximum, Array]) -> Array:
+    """Round 0 fills in `lifts`, which make each stand-in for a maximum true there, and so for a window of constants."""
+
     def known(term: Term) -> Array | None:
         shape = len(rounds), *term.shape
         if isinstance(term, Cut):
@@ -160,6 +166,11 @@ def _evaluate(end: Term, cuts: Mapping[Cut, Array], rounds: range) -> Array:
         return np.broadcast_to(term.numbers, shape) if isinstance(term, Constant) else None
 
     def rule(term: Term, *operands: Array) -> Array:
-        return term.reduce(operands[0], generic_maximum) if isinstance(term, Maximum) else term.compute(*operands)
+        if not isinstance(term, Maximum):
+            return term.compute(*operands)
+        found = term.reduce(operands[0], generic_maximum)
+        if not rounds.start:
+            lifts[term] = term.compute(operands[0][:1]) - found[:1]
+        return np.asarray(found + lifts[term])
 
     return evaluate(end, known, rule)
