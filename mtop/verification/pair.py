@@ -151,13 +151,14 @@ def verify_pair(reference: Reference, network: Network, bindings: Sequence[Bindi
     with _thread_pools().limit(limits=1, user_api="blas"):
         subject = Subject(network, reference.assumed)
         report = _Pair(reference, subject, bindings).report()
-        if not _unpaired(report) or not (subject.has_pooled_layers or reference.subject.has_pooled_layers):
+        pooled = {one.pooled_layers for one in (subject, reference.subject)} if not report.proved else {0}
+        if len(pooled) == 1 and (pooled == {0} or not _unpaired(report)):
             return report
         # If only one graph's layer can take in its pool, the two match only as they are written.
         subject = Subject(network, reference.assumed, canonical=False)
         second = _Pair(reference.with_pools_in_place, subject, bindings).report()
         is_clearer = second.verdict == report.verdict == "different" and _unpaired(second) < _unpaired(report)
-        return second if is_clearer or (second.proved and report.verdict != "different") else report
+        return second if is_clearer or second.proved else report
 
 
 def _unpaired(report: Report) -> int:

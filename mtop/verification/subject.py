@@ -9,14 +9,14 @@ import onnx_ir as ir
 
 from mtop.analysis.layers import Terms
 from mtop.analysis.scaled import Scaled, roundoff
-from mtop.analysis.terms import Cut, Input, Layer, Multiplied, Opaque, Term, is_cut, pull_back, upstream
+from mtop.analysis.terms import Cut, Input, Layer, Maximum, Multiplied, Opaque, Term, is_cut, pull_back, upstream
 from mtop.graph.datatypes import integer_range
 from mtop.graph.part import Part
 from mtop.graph.values import dtype_of, is_numeric, name_of
 from mtop.kernels.base import Array, MtopError, about
 from mtop.kernels.process import cached
 from mtop.ops import multithreshold, quantizers
-from mtop.ops.kinds import Elementwise, Pool, Rowwise, elementwise, kind_of, only_reshapes
+from mtop.ops.kinds import Elementwise, Rowwise, elementwise, kind_of, only_reshapes
 from mtop.runtime.network import Network
 from mtop.runtime.program import Program
 from mtop.runtime.sizes import refuse_huge_tensors
@@ -96,9 +96,9 @@ class Subject:
         return [cut for cut in self.cuts if isinstance(cut, Layer) and cut.curve.is_stepped]
 
     @property
-    def has_pooled_layers(self) -> bool:
-        """Whether some layer takes in a pool that stands behind it."""
-        return any(isinstance(self.facts.kind(layer.value.producer()), Pool) for layer in self.stepped)
+    def pooled_layers(self) -> int:
+        """How many layers take in a pool."""
+        return sum(any(isinstance(term, Maximum) for term in upstream([layer.root], is_cut)) for layer in self.stepped)
 
     @cached
     def roundoff(self) -> float:

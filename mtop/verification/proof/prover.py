@@ -197,11 +197,12 @@ class Proof(_Walk):
                         rejected.append(found)
                     else:
                         self._accept(outcome, found)
-        if outcome.settled.all() and not outcome.pairings:
+        if outcome.settled.all():
             return  # it changes nothing
         for found in self._likeliest_first(_without_strays(rejected, outcome.pairings), outcome):
-            # An element that nothing reads must not be set against one that has its partner.
-            matters = self.side.subject.live(cut)[found.theirs] | ~self._claimed(found.a)[found.ours]
+            # An element that nothing reads must not be set against one that is read, and needs no partner.
+            is_unread = ~self.original.side.subject.live(found.a) & ~self._claimed(found.a)
+            matters = self.side.subject.live(cut)[found.theirs] | (self._left_over(found.a) | is_unread)[found.ours]
             if (chosen := is_open[found.theirs] & matters).any():
                 is_open[found.theirs[chosen]] = False
                 self._accept(outcome, found.some(chosen, found.status))
