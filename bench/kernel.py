@@ -18,7 +18,6 @@ from bench.timing import bar_chart, processor, race, row, table
 from bench.variants import DTYPES, EVEN_STEPS, LAYOUTS, PROCESSORS, STEPS, environment, quantizer_rows, target
 
 LARGE = 1 << 25  # 128 MiB of float32, in and out
-PEER_ELEMENTS = 1 << 18  # for picking the fastest peer; the slow ones need memory for every comparison
 FIRST_CALL = """
 import time, numpy
 from mtop import multithreshold
@@ -50,31 +49,18 @@ def even_grid():
         row(layout.name, *(f"{time / copy:.2f}" for time in times))
 
 
-def grid(with_peers, chart):
-    title = "Time over a copy's, * past the target" + "; in brackets, the speed-up over the fastest peer" * with_peers
-    table(title, "layout, channels", *(f"T = {steps}" for steps in STEPS))
-    ratios, fastest = {}, {}
+def grid(chart):
+    table("Time over a copy's, * past the target", "layout, channels", *(f"T = {steps}" for steps in STEPS))
+    ratios = {}
     for layout, x, y in tensors():
-        period, cells = layout.channels * layout.inner, []
+        cells = []
         for steps in STEPS:
             raw = rows(1 if layout.shared else layout.channels, steps)
             ours = functools.partial(mtop.multithreshold, x, mtop.Thresholds(raw), out=y, threads=1)
             time, copy = race(ours, functools.partial(np.copyto, y, x), rounds=9)
             ratios[layout, steps] = time / copy
             cells.append(f"{time / copy:.2f}{'*' * (time / copy > target(layout, steps))}")
-            if with_peers:
-                few = x[: max(1, PEER_ELEMENTS // period)]
-                runs = {name: make(few, raw) for name, make in peers.PEERS.items()}
-                for name, run in runs.items():
-                    assert np.array_equal(np.asarray(run()).reshape(few.shape), mtop.multithreshold(few, raw)), name
-                _, name = min(zip(race(*runs.values(), seconds=0.1), runs, strict=True))
-                fastest[name] = fastest.get(name, 0) + 1
-                # The peers allocate their result, so here mtop and the copy do too.
-                peer, time, copy = race(peers.PEERS[name](x, raw), functools.partial(ours, out=None), x.copy, rounds=2)
-                cells[-1] += f" ({peer / time:.1f}{'†' * (peer < 2 * copy)})"
         row(layout.name, *cells)
-    if with_peers:
-        print("\n† That peer is itself within twice the copy. Cells in which each peer is the fastest:", fastest)
     if chart:
         shown = {f"{steps} thresholds": steps for steps in (3, 15, 255)}
         series = {name: [ratios[layout, steps] for layout in LAYOUTS] for name, steps in shown.items()}
@@ -88,7 +74,9 @@ def against_peers():
     for steps in (3, 15, 255):
         raw = rows(64, steps)
         ours = functools.partial(mtop.multithreshold, x, mtop.Thresholds(raw), threads=1)
-        time, *others = race(ours, *(make(x, raw) for make in peers.PEERS.values()), seconds=1)
+        runs = [make(x, raw) for make in peers.PEERS.values()]
+        assert all(np.array_equal(np.asarray(run()).reshape(x.shape), ours()) for run in runs)
+        time, *others = race(ours, *runs, seconds=1)
         row(steps, *(f"{other / time:.1f}" for other in others))
 
 
@@ -163,7 +151,7 @@ def main():
         command = [sys.executable, "-m", "bench.kernel", "--quick"]
         sys.exit(subprocess.call(command, env=os.environ | environment(arguments.processor)))
     print(processor())
-    grid(not arguments.quick, arguments.chart)
+    grid(arguments.chart)
     even_grid()
     if not arguments.quick:
         against_peers()

@@ -17,6 +17,7 @@ from mtop.kernels.threshold.tables import BIAS, CHANNELS, PITCH, SCALE, WIDTH
 
 _LINE_BYTES = 64
 _LEAD = 1024  # elements
+_LIGHT_DEPTH = 4
 _TILES_DOWN = 4  # tiles that use the same trees before the walk moves sideways
 _queue_space = stack(QUEUE_BYTES)
 
@@ -36,11 +37,14 @@ def _fetcher(variant: Variant) -> Any:
         variant.result.itemsize,
     )
     line = _LINE_BYTES // max(x_bytes, y_bytes)
+    # Where a light search writes y in order, Zen 4 does not read it first, unless it is asked to.
+    fetches_y = variant.depth > _LIGHT_DEPTH or variant.walk in ("columns", "tiles")
 
     def fetch(x: int, y: int, start: int) -> None:
         for offset in range(0, 4 * lanes, line):
             prefetch(x + (start + offset) * x_bytes)
-            prefetch(y + (start + offset) * y_bytes)
+            if fetches_y:
+                prefetch(y + (start + offset) * y_bytes)
 
     return helper(fetch)
 
@@ -93,7 +97,8 @@ def columns(variant: Variant) -> KernelBody:
     """Each lane in its own channel, for shallow trees. The table has one column per element of a period."""
     step, finish, fetch = vector_step(variant), last_step(variant), _fetcher(variant)
     lanes = lane_count(compare_dtype(variant.source))
-    shares_loads = variant.depth > 2  # four vectors, whole periods apart, use each load from the table
+    # Four vectors, whole periods apart, use each load from the table. A line has too few loads to repay the hops.
+    shares_loads = variant.depth > 2 and not variant.even
 
     def kernel(params: int, table: int, x: int, y: int, inner: int, begin: int, end: int) -> int:
         job = _job(params, table, x, y, _queue_space())
