@@ -36,7 +36,8 @@ def numbers_in(layer: Layer, stack: Array) -> Array:
 def tensor_of(layer: Layer, numbers: Array) -> Array:
     dtype, held = dtype_of(layer.value), layer.held
     values = held.scale * numbers.reshape(len(numbers), *layer.shape) + held.bias
-    return np.asarray(values if dtype.kind == "f" else np.nan_to_num(values), dtype)
+    with np.errstate(invalid="ignore"):  # the other graph's type may be wider
+        return np.asarray(values if dtype.kind == "f" else np.nan_to_num(values), dtype)
 
 
 class Runner:
