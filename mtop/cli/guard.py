@@ -68,11 +68,8 @@ def _needed(models: list[str], arrays: list[str], in_place: bool) -> Iterator[tu
     for path in arrays if in_place else (*arrays, *models):
         yield path, f"the input {path}"
     for given in map(Path, models):
-        for model in (
-            sorted((*given.glob("*.onnx"), *given.glob("intermediate_models/*.onnx")))
-            if os.path.isdir(given)
-            else [given]
-        ):
+        in_folder = sorted((*given.glob("*.onnx"), *given.glob("intermediate_models/*.onnx")))
+        for model in in_folder if os.path.isdir(given) else [given]:
             for file in companions(model):
                 yield file, f"{file}, which is part of the model {model}"
 

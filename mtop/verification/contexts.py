@@ -69,8 +69,10 @@ class _Replay:
         nodes = [_Node(describe(n), [*map(name_of, reads(n))], [*map(name_of, n.outputs)]) for n in model.graph]
         self._network = Network(model, name)
         self._values = values_by_name(model)
-        self._nodes = [node._replace(constants=list(filter(self._is_folded, node.writes))) for node in nodes]
-        self._nodes = [node._replace(writes=list(filter(self._is_computed, node.writes))) for node in self._nodes]
+        self._nodes = [
+            _Node(text, read, [*filter(self._is_computed, written)], [*filter(self._is_folded, written)])
+            for text, read, written, _ in nodes
+        ]
         self._inputs, self._outputs = ([*map(name_of, ends)] for ends in (model.graph.inputs, model.graph.outputs))
         self._has_inputs = inputs is None
         for role, names in (("input", self._inputs * self._has_inputs), ("output", self._outputs)):

@@ -151,14 +151,17 @@ def verify_pair(reference: Reference, network: Network, bindings: Sequence[Bindi
     with _thread_pools().limit(limits=1, user_api="blas"):
         subject = Subject(network, reference.assumed)
         report = _Pair(reference, subject, bindings).report()
-        pooled = {one.pooled_layers for one in (subject, reference.subject)} if not report.proved else {0}
-        if len(pooled) == 1 and (pooled == {0} or not _unpaired(report)):
+        if report.proved or not _pools_may_be_in_the_way(report, reference.subject, subject):
             return report
-        # If only one graph's layer can take in its pool, the two match only as they are written.
         subject = Subject(network, reference.assumed, canonical=False)
         second = _Pair(reference.with_pools_in_place, subject, bindings).report()
         is_clearer = second.verdict == report.verdict == "different" and _unpaired(second) < _unpaired(report)
         return second if is_clearer or second.proved else report
+
+
+def _pools_may_be_in_the_way(report: Report, a: Subject, b: Subject) -> bool:
+    """If only one graph's layer can take in its pool, the two match only as they are written."""
+    return a.pooled_layers != b.pooled_layers or (a.pooled_layers > 0 and _unpaired(report) > 0)
 
 
 def _unpaired(report: Report) -> int:

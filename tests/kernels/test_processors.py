@@ -18,7 +18,7 @@ def test_on_other_processors(processor):
     if needs and (platform.machine() != "x86_64" or not llvmlite.binding.get_host_cpu_features()[needs]):
         pytest.skip(f"this machine cannot run {processor}")
     width = {"avx512": 64, "avx2-vnni": 32, "avx2": 32, "portable": 16}[processor]
-    chosen = LAYERS if processor == "avx2-vnni" else ALL  # VNNI changes only the products
+    chosen = LAYERS if processor in ("avx512", "avx2-vnni") else ALL  # VNNI, or its lack, changes only the products
     code = f"""
         import pytest, mtop.kernels.jit.vectors as vectors
         assert vectors.VECTOR_BYTES == {width}

@@ -67,10 +67,9 @@ class _Walk:
         paired = np.zeros(cut.size, bool)
         for found in outcome.pairings:
             paired[found.theirs] = True
-        is_alone = ~paired & ~outcome.settled
-        outcome.alone = np.flatnonzero(is_alone)
-        if len(outcome.alone):
-            np.copyto(numbers, self.side.variables.fresh(cut), where=is_alone)
+        outcome.alone = np.flatnonzero(~paired & ~outcome.settled)
+        if len(outcome.alone) or any(found.a is cut for found in outcome.pairings):
+            np.copyto(numbers, self.side.variables.fresh(cut), where=~outcome.settled)
         partners = [original.outcomes[found.a].stands_for for found in outcome.pairings if found.a is not cut]
         passes_on = (numbers[1, outcome.settled & ~paired] != numbers[0, outcome.settled & ~paired]).any()
         own = {cut} if len(outcome.alone) else set()
