@@ -299,6 +299,8 @@ def _through_arithmetic(op: Elementwise, operands: list[Any], exact: Array, unit
         size = 2 * (np.abs(gain) / np.sqrt(variance + epsilon) * (_size(x) + np.abs(mean)) + np.abs(bias))
     elif not op.function.as_numpy:
         size = (size + 1) * _APPROXIMATE_ULPS / _ULPS
+        if op.function.clips:  # a plateau is exact: doubt there would excuse any difference at a boundary on it
+            size = np.where((y[0] == y[1]) & (operands[0][0] < operands[0][1]), 0, size)
     exact = exact & _fits(y[0], dtype_of(op.node.outputs[0])) & op.function.as_numpy
     return _widened(y, unit * size, exact), exact
 

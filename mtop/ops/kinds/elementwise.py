@@ -47,6 +47,7 @@ class Function:
     position: Callable[..., Any] | None = None  # what a quantizer rounds
     quantizes: bool = False
     picks: bool = False  # whether the result is one of the operands, so that nothing rounds
+    clips: bool = False  # whether it is flat only where it clips, so that nothing rounds there
     homogeneous: bool = False  # whether a positive factor passes through it
     as_numpy: bool = True  # whether onnxruntime gives numpy's bits
     steady: bool = True  # whether onnxruntime's bits are the same at every place in memory
@@ -301,8 +302,10 @@ READERS: dict[str, Callable[[ir.Node], Elementwise | None]] = {
     "Sigmoid": plain(_smooth("sigmoid", _sigmoid, steady=True, ignores_zero_sign=True)),
     "Softplus": plain(_smooth("softplus", lambda x: np.logaddexp(x, 0))),
     "Softsign": plain(_smooth("softsign", lambda x: np.sign(x) * (1 - 1 / (1 + np.abs(x))))),
-    "HardSigmoid": plain(_smooth("hard sigmoid", lambda x, a, b: np.clip(a * x + b, 0, 1)), alpha=0.2, beta=0.5),
-    "HardSwish": plain(_smooth("hard swish", lambda x: _vanishing(x, np.clip(x / 6 + 0.5, 0, 1)), -1.5)),
+    "HardSigmoid": plain(
+        _smooth("hard sigmoid", lambda x, a, b: np.clip(a * x + b, 0, 1), clips=True), alpha=0.2, beta=0.5
+    ),
+    "HardSwish": plain(_smooth("hard swish", lambda x: _vanishing(x, np.clip(x / 6 + 0.5, 0, 1)), -1.5, clips=True)),
     "Elu": plain(_smooth("elu", _selu, 0.0), alpha=1),
     "Celu": plain(_smooth("celu", lambda x, alpha: alpha * _selu(x / alpha, np.ones(())), 0.0), alpha=1),
     "Selu": plain(_smooth("selu", _selu, 0.0), alpha=1.6732632, gamma=1.050701),
