@@ -300,7 +300,7 @@ def _through_arithmetic(op: Elementwise, operands: list[Any], exact: Array, unit
     elif not op.function.as_numpy:
         size = (size + 1) * _APPROXIMATE_ULPS / _ULPS
         if op.function.clips:  # a plateau is exact: doubt there would excuse any difference at a boundary on it
-            size = np.where((y[0] == y[1]) & (operands[0][0] < operands[0][1]), 0, size)
+            size = np.where((y[0] == y[1]) & np.isin(y[0], (0, 1)), 0, size)
     exact = exact & _fits(y[0], dtype_of(op.node.outputs[0])) & op.function.as_numpy
     return _widened(y, unit * size, exact), exact
 
@@ -318,7 +318,9 @@ def _through_step_function(op: Elementwise, operands: list[Any], exact: Array, u
         in_steps = 1 if dtype_of(op.node.outputs[0]).kind != "f" else np.abs(operands[1])
         steps = np.minimum(np.maximum(-extremes[0], extremes[1]) / in_steps, _MOST_STEPS_IN_REACH)
         reach = np.abs(operands[1]) * np.where(np.isnan(steps) | (steps < 2), 0, steps)
-    spans = {id(x): _widened(x, unit * (_size(x) + reach), exact) for x in operands if isinstance(x, tuple)}
+    spans = {  # a plateau at 0 has no reach: what rounds to another level there does so for all of it
+        id(x): _widened(x, unit * (_size(x) + reach * (_size(x) > 0)), exact) for x in operands if isinstance(x, tuple)
+    }
     if function.bounds:  # an index does not round
         spans = {}
     low, high = elementwise.bounds(function, [spans.get(id(x), x) for x in operands])

@@ -47,7 +47,7 @@ class Function:
     position: Callable[..., Any] | None = None  # what a quantizer rounds
     quantizes: bool = False
     picks: bool = False  # whether the result is one of the operands, so that nothing rounds
-    clips: bool = False  # whether it is flat only where it clips, so that nothing rounds there
+    clips: bool = False  # whether it gives 0 or 1 only by clipping, so that nothing rounds there
     homogeneous: bool = False  # whether a positive factor passes through it
     as_numpy: bool = True  # whether onnxruntime gives numpy's bits
     steady: bool = True  # whether onnxruntime's bits are the same at every place in memory
