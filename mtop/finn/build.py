@@ -9,7 +9,7 @@ from typing import Any
 from mtop.graph.load import private_proto
 from mtop.graph.save import save
 from mtop.kernels.base import MtopError, about
-from mtop.verification.builds import PARENT, stages
+from mtop.verification.builds import CHECKPOINTS, PARENT, stages
 
 _BEGUN = "_mtop_has_begun"  # an attribute that marks the configuration of a build under way
 _DEFAULT_FIRST_STEP = "step_qonnx_to_finn"
@@ -23,7 +23,7 @@ class Build:
         output = getattr(cfg, "output_dir", None)
         if not isinstance(output, str | os.PathLike):
             raise MtopError(f"cfg must be a build's configuration, with an output_dir, not {type(cfg).__name__}")
-        self.folder, checkpoints = Path(output, "mtop"), Path(output, "intermediate_models")
+        self.folder, checkpoints = Path(output, "mtop"), Path(output, CHECKPOINTS)
         self.reference, self.parent = self.folder / "reference.onnx", checkpoints / PARENT
         steps = _first_steps(cfg, checkpoints, step)
         first = _name(steps[0])

@@ -15,7 +15,7 @@ from mtop.graph.partitions import PARTITIONS, partitions_of
 from mtop.kernels.base import MtopError, about
 from mtop.ops.multithreshold import MULTITHRESHOLD
 
-PARENT, _CHECKPOINTS = "dataflow_parent.onnx", "intermediate_models"
+PARENT, CHECKPOINTS = "dataflow_parent.onnx", "intermediate_models"
 # FINN names its files after these steps. Those that a release lacks do not disturb the others' order.
 _WHOLE_STEPS = (
     *("qonnx_to_finn", "tidy_up", "streamline", "convert_to_hw", "convert_to_hls"),
@@ -44,7 +44,7 @@ def stages(item: ModelLike) -> Sequence[Stage]:
     """A model, or those in a folder: by their numbers, else by FINN's order of steps, else by age."""
     if not isinstance(item, str | os.PathLike) or not os.path.isdir(item):
         return [Stage(item)]
-    if os.path.isdir(checkpoints := Path(item, _CHECKPOINTS)):  # a build's output folder
+    if os.path.isdir(checkpoints := Path(item, CHECKPOINTS)):  # a build's output folder
         return stages(checkpoints)
     files = sorted(Path(item).glob("*.onnx"))
     if not files:

@@ -1,29 +1,24 @@
 """An activation's plateau at 0 is exact, even where it lies on a quantizer's boundary."""
 
 import numpy as np
-import onnx
 import pytest
 
 import mtop
+from tests.helpers import graph
 
-QUANTIZERS = [
-    "qonnx.custom_op.general.BipolarQuant(a, one)",
-    'qonnx.custom_op.general.Quant<signed=1, narrow=0, rounding_mode="FLOOR">(a, one, zero, bits)',
-]
+QUANTIZERS = ["q.BipolarQuant(a, one)", 'q.Quant<signed=1, narrow=0, rounding_mode="FLOOR">(a, one, zero, bits)']
 ACTIVATIONS = ["a = HardSwish(s)", "h = HardSigmoid<alpha=0.16666667, beta=0.5>(s)\n a = Mul(s, h)"]
 
 
 def network(activation, quantizer, bias):
-    return onnx.parser.parse_model(f"""
-        <ir_version: 8, opset_import: ["": 14, "qonnx.custom_op.general": 1]>
-        g (float[1, 1] x) => (float[1, 1] y)
-        <float one = {{1}}, float zero = {{0}}, float bits = {{4}}, float gain = {{0.3}}, float bias = {{{bias}}}> {{
-            q = qonnx.custom_op.general.Quant<signed=0, narrow=0, rounding_mode="ROUND">(x, one, zero, bits)
-            m = Mul(q, gain)
-            s = Add(m, bias)
-            {activation}
-            y = {quantizer}
-        }}""")
+    text = f"""(float[1, 1] x) => (float[1, 1] y) {{
+        n = q.Quant<signed=0, narrow=0, rounding_mode="ROUND">(x, one, zero, bits)
+        m = Mul(n, gain)
+        s = Add(m, bias)
+        {activation}
+        y = {quantizer}
+    }}"""
+    return graph(text, opset=14, one=1, zero=0, bits=4, gain=0.3, bias=bias)
 
 
 @pytest.mark.parametrize("quantizer", QUANTIZERS)
