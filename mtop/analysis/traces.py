@@ -12,7 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from mtop.analysis.curves import Curve, Earlier, Link, Start
+from mtop.analysis.curves import Curve
+from mtop.analysis.links import Earlier, Link, Start
 from mtop.analysis.scaled import Scaled
 from mtop.analysis.terms import Input, Layer, Maximum, Moved, Operand, Term
 from mtop.graph.values import dtype_of, static_shape

@@ -47,7 +47,7 @@ class Function:
     position: Callable[..., Any] | None = None  # what a quantizer rounds
     quantizes: bool = False
     picks: bool = False  # whether the result is one of the operands, so that nothing rounds
-    clips: bool = False  # whether it gives 0 or 1 only by clipping, so that nothing rounds there
+    plateaus: tuple[float, ...] = ()  # results that it gives, unrounded, for a whole range of an operand
     homogeneous: bool = False  # whether a positive factor passes through it
     as_numpy: bool = True  # whether onnxruntime gives numpy's bits
     steady: bool = True  # whether onnxruntime's bits are the same at every place in memory
@@ -199,14 +199,16 @@ def _batch_norm(x: Array, *statistics: Array) -> Any:
 
 ADD = Function("add", np.add, lambda a, b: (1, b if a is None else a))
 SUBTRACT = Function("subtract", np.subtract, lambda a, b: (1, -b) if a is None else (-1, a))
-MULTIPLY = Function("multiply", np.multiply, lambda a, b: (b if a is None else a, 0), lambda *_: (0.0,))
+MULTIPLY = Function("multiply", np.multiply, lambda a, b: (b if a is None else a, 0), lambda *_: (0.0,), plateaus=(0,))
 DIVIDE = Function("divide", np.divide, lambda a, b: (1 / b, 0) if a is None else None, _at_zero, poles=(1,))
 NEGATE = Function("negate", np.negative, lambda _: (-1, 0))
 CONVERT = Function("convert", lambda x: x, lambda _: (1, 0))
 BATCH_NORM = Function("batch norm", _batch_norm, _batch_norm_line, as_numpy=False)
 CLAMP = Function("clamp", lambda x, low, high: np.minimum(np.maximum(x, low), high), picks=True, homogeneous=True)
 CHOOSE = Function("choose", lambda condition, a, b: np.where(condition != 0, a, b))
-_LEAKY = Function("leaky", _leaky, turns=lambda _, slope: (np.where(slope < 0, 0, np.nan),), homogeneous=True)
+_LEAKY = Function(
+    "leaky", _leaky, turns=lambda _, slope: (np.where(slope < 0, 0, np.nan),), homogeneous=True, plateaus=(0,)
+)
 _GELUS = {
     "none": _smooth("gelu", lambda x: _vanishing(x, (1 + _erf(x / math.sqrt(2))) / 2), -0.7517915246935645),
     "tanh": _smooth("gelu by tanh", _gelu_by_tanh, -0.7524614220710163),
@@ -272,7 +274,9 @@ def _relu(node: ir.Node) -> Elementwise:
 WHOLE_DIVISION = Function("whole division", lambda a, b: np.trunc(a / b), turns=_at_zero, lattice=lambda *_: (1, 0))
 _POWER = _smooth("power", np.power, -0.0, 0.0, poles=(0,))
 _EXPONENTIAL = _smooth("power", np.power, poles=(0,), bounds=_power_bounds)
-_CUT = Function("cut", lambda x, at: np.where(x > at, x, 0), turns=lambda _, at: (at, np.nextafter(at, np.inf)))
+_CUT = Function(
+    "cut", lambda x, at: np.where(x > at, x, 0), turns=lambda _, at: (at, np.nextafter(at, np.inf)), plateaus=(0,)
+)
 
 READERS: dict[str, Callable[[ir.Node], Elementwise | None]] = {
     "Add": plain(ADD),
@@ -303,9 +307,9 @@ READERS: dict[str, Callable[[ir.Node], Elementwise | None]] = {
     "Softplus": plain(_smooth("softplus", lambda x: np.logaddexp(x, 0))),
     "Softsign": plain(_smooth("softsign", lambda x: np.sign(x) * (1 - 1 / (1 + np.abs(x))))),
     "HardSigmoid": plain(
-        _smooth("hard sigmoid", lambda x, a, b: np.clip(a * x + b, 0, 1), clips=True), alpha=0.2, beta=0.5
+        _smooth("hard sigmoid", lambda x, a, b: np.clip(a * x + b, 0, 1), plateaus=(0, 1)), alpha=0.2, beta=0.5
     ),
-    "HardSwish": plain(_smooth("hard swish", lambda x: _vanishing(x, np.clip(x / 6 + 0.5, 0, 1)), -1.5, clips=True)),
+    "HardSwish": plain(_smooth("hard swish", lambda x: _vanishing(x, np.clip(x / 6 + 0.5, 0, 1)), -1.5, plateaus=(0,))),
     "Elu": plain(_smooth("elu", _selu, 0.0), alpha=1),
     "Celu": plain(_smooth("celu", lambda x, alpha: alpha * _selu(x / alpha, np.ones(())), 0.0), alpha=1),
     "Selu": plain(_smooth("selu", _selu, 0.0), alpha=1.6732632, gamma=1.050701),

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from mtop.analysis.curves import Curve, Earlier, Link, Start
+from mtop.analysis.curves import Curve
+from mtop.analysis.links import Earlier, Link, Start
 from mtop.analysis.units import grains
 from mtop.graph.edit import Editor
 from mtop.graph.values import dims, rank
