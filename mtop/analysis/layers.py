@@ -1,5 +1,6 @@
 """Find the terms of a lowered graph whose inputs have fixed shapes."""
 
+import enum
 import functools
 import math
 from collections.abc import Collection, Sequence
@@ -36,17 +37,24 @@ from mtop.ops.kinds.moves import PADDING
 _MOST_TRACES = 64  # of one tensor
 
 
+class Form(enum.Enum):
+    """How much one layer takes in."""
+
+    CANONICAL = "a whole chain, with its pools moved in front of it and its joins behind it"
+    IN_PLACE = "a chain as far as the next pool or join"
+    UNFUSED = "one bend"
+
+
 class Terms:
     """Looks up the term of each tensor of a part.
-
-    If `canonical`, pools and joins that stand inside or behind a chain move in front of it or behind it, so that
-    graphs which differ in that order have the same terms. Otherwise they stay where they are.
 
     A new chain starts at each tensor in `restarts`, which must be the result of a step function.
     """
 
-    def __init__(self, part: Part, facts: Facts, canonical: bool = True, restarts: Collection[ir.Value] = ()) -> None:
-        self.facts, self._canonical = facts, canonical
+    def __init__(
+        self, part: Part, facts: Facts, form: Form = Form.CANONICAL, restarts: Collection[ir.Value] = ()
+    ) -> None:
+        self.facts, self._form = facts, form
         self._terms: dict[ir.Value, Term] = {}
         self._traces: dict[ir.Value, list[Trace]] = {}
         self.inputs = [Input(value, facts[value], _shape(value), [], k) for k, value in enumerate(part.inputs)]
@@ -113,6 +121,8 @@ class Terms:
 
     def _layers(self, y: ir.Value) -> Term:
         layers = [trace.layer(y, self.facts[y]) for trace in self._traces[y]]
+        if self._form is Form.UNFUSED:
+            del self._traces[y]
         return layers[0] if len(layers) == 1 else Sum(y, self.facts[y], _shape(y), [Operand(layer) for layer in layers])
 
     def _elementwise(self, op: Elementwise, y: ir.Value) -> Term:
@@ -170,7 +180,7 @@ class Terms:
     def _join(self, join: Join, y: ir.Value) -> Term:
         varying = [value for value in join.parts if value.const_value is None]
         pieces = [(k, trace) for k, value in enumerate(varying) for trace in self._traces_of(value)]
-        may_follow = self._canonical and varying == join.parts and len(pieces) <= _MOST_TRACES
+        may_follow = self._form is Form.CANONICAL and varying == join.parts and len(pieces) <= _MOST_TRACES
         if may_follow and any(trace.bend for _, trace in pieces):
             self._traces[y] = [trace.joined(join, k) for k, trace in pieces]
 
@@ -192,7 +202,7 @@ class Terms:
         def windows() -> Array:
             return windows_of(pool, np.arange(_size(pool.x), dtype=np.int32).reshape(_shape(pool.x)), _shape(y))
 
-        if not self._canonical:
+        if self._form is not Form.CANONICAL:
             return Maximum(y, held, _shape(y), [self._operand(pool.x, x)], pool, windows, signs)
         source, places = self._before_padding(pool)
         unpadded = np.where(windows() == PADDING, PADDING, places.ravel()[windows()])
@@ -210,7 +220,7 @@ class Terms:
         return Maximum(y, held, _shape(y), [self._operand(pool.x, x)], pool, lambda: unpadded, signs)
 
     def _before_padding(self, pool: Pool) -> tuple[ir.Value, Array]:
-        """The tensor before any padding that can never win or that repeats elements, and each place's index in it."""
+        """The tensor before any padding that can never win and any repeated elements, and each place's index in it."""
         value, source, moves, passed = pool.x, pool.x, [], 0
         while isinstance(move := self.facts.explanation(value), Move) and move.is_static:
             if move.fill is not None:
@@ -220,7 +230,7 @@ class Terms:
                     break
             moves.append((move, value))
             value = move.x
-            if move.fill is not None or move.pads:
+            if move.fill is not None or move.pads or _size(moves[-1][1]) > _size(value):
                 source, passed = value, len(moves)
         return source, traces.composed([move.picks(result) for move, result in moves[:passed]], _shape(pool.x))
 
@@ -241,8 +251,8 @@ def _size(value: ir.Value) -> int:
     return math.prod(_shape(value))
 
 
-def whole_graph(model: ir.Model, assumed: Sequence[Scaled | None] = (), canonical: bool = True) -> Terms:
+def whole_graph(model: ir.Model, assumed: Sequence[Scaled | None] = (), form: Form = Form.CANONICAL) -> Terms:
     """`assumed` says what each input holds, where that is known."""
     inputs = list(model.graph.inputs)
     facts = Facts({value: held for value, held in zip(inputs, assumed, strict=False) if held is not None})
-    return Terms(Part(model, inputs, list(model.graph.outputs)), facts, canonical)
+    return Terms(Part(model, inputs, list(model.graph.outputs)), facts, form)

@@ -106,7 +106,7 @@ class Baseline:
                 )
         assumed = [_assumed(*parts) for parts in zip(inputs, theirs, labels, strict=True)]
         with on_generated_inputs(given is None and any(None in (shape or ()) for shape in shapes)):
-            self._references[key] = Reference(model, self.name, assumed, labels, given, self.options)
+            self._references[key] = Reference.of(model, self.name, assumed, labels, given, self.options)
         return self._references[key]
 
     def _given(self, model: ir.Model, theirs: Sequence[ir.Value], labels: list[str | None]) -> Samples | None:

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
+import onnx_ir as ir
 
 from mtop.graph.values import static_shape
 from mtop.kernels.base import Array
-from mtop.ops.kinds import Rowwise
+from mtop.ops.kinds import Elementwise, Rowwise, kind_of
 from mtop.runtime.samples import squeezed
 from mtop.verification.subject import Ending
 
@@ -19,6 +20,11 @@ def _rows_of(ending: Ending, axes: tuple[int, ...]) -> list[tuple[int, bool]] | 
 
 def _does_the_same(a: Rowwise, b: Rowwise) -> bool:
     return (a.does, a.count, a.largest, a.ties_to_last) == (b.does, b.count, b.largest, b.ties_to_last)
+
+
+def _is_rising_curve(value: ir.Value) -> bool:
+    kind = kind_of(value.producer())
+    return isinstance(kind, Elementwise) and kind.keeps_order
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,9 @@ class Ends:
             return cls(ours.plain, theirs.plain, None)
         same_rows = a is not None and _rows_of(ours, a.axes) == rows
         shapes = [squeezed(static_shape(ending.output) or ()) for ending in (ours, theirs)]
-        if a is not None and same_rows and _does_the_same(a, b) and shapes[0] == shapes[1]:
+        # A ranking ignores a rising curve, so with one in a single graph the scores cannot be compared.
+        has_lone_curve = ours.ranks and _is_rising_curve(ours.scores) != _is_rising_curve(theirs.scores)
+        if a is not None and same_rows and _does_the_same(a, b) and shapes[0] == shapes[1] and not has_lone_curve:
             return cls(ours, theirs, b)
         if theirs.ranks and not ours.ranks and shapes[0] == tuple(n for n, _ in rows):
             return cls(ours if same_rows else ours.plain, theirs, b)

@@ -1,5 +1,6 @@
 """Verify one graph against a reference: prove, sample, conclude."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -8,20 +9,23 @@ from typing import Any
 import numpy as np
 import threadpoolctl
 
+from mtop.analysis.layers import Form
 from mtop.analysis.terms import Cut, Layer
 from mtop.graph.values import dtype_of, is_numeric, name_of
-from mtop.kernels.base import Array
+from mtop.kernels.base import Array, MtopError
 from mtop.kernels.jit.threads import in_order
 from mtop.runtime.network import Network
 from mtop.verification.binding import Binding, for_inputs
 from mtop.verification.endings import Ends
 from mtop.verification.outputs import Tolerance
+from mtop.verification.proof.balance import balanced_spreads
 from mtop.verification.proof.findings import Findings, inputs_as_pairings, with_lone_layers_bypassed
 from mtop.verification.proof.fingerprints import ROUNDS
 from mtop.verification.proof.lessons import lessons_of
 from mtop.verification.proof.matching import Pairing
 from mtop.verification.proof.outputs import prove_output
 from mtop.verification.proof.prover import Lesson, Proof
+from mtop.verification.proof.suspects import without_suspects
 from mtop.verification.proof.variables import Spread
 from mtop.verification.reference import Reference, on_generated_inputs
 from mtop.verification.report import Report
@@ -94,14 +98,20 @@ class _Pair:
             findings = self._attempt(lessons, spread)
         return findings, lessons
 
-    def _prove(self) -> Findings:
-        spread = Spread.OWN
+    def _prove(self) -> tuple[Findings, Findings]:
+        """With lone layers bypassed where that helps, and with none."""
+        spread = Spread()
         findings, lessons = self._learn(spread)
-        if findings.proved and (self.a.mixes_widths or self.b.mixes_widths):
-            findings, lessons = self._learn(spread := Spread.EVEN)
+        for balanced in () if findings.has_fault else balanced_spreads(findings.proof):
+            again, learned = self._learn(balanced)
+            if again.has_fault or (findings.proved and not again.proved):
+                findings, lessons, spread = again, learned, balanced
+            if findings.has_fault:
+                break
         if findings.proved and (self.a.mixes_unbounded or self.b.mixes_unbounded):
-            return dataclasses.replace(findings, fails_when_large=not self._learn(Spread.HUGE)[0].proved)
-        return with_lone_layers_bypassed(findings, functools.partial(self._attempt, lessons, spread))
+            findings = dataclasses.replace(findings, fails_when_large=not self._learn(Spread(huge=True))[0].proved)
+            return findings, findings
+        return with_lone_layers_bypassed(findings, functools.partial(self._attempt, lessons, spread)), findings
 
     def _sample(self, sampler: Sampler) -> Tally:
         reference, options = self.reference, self.reference.options
@@ -119,11 +129,30 @@ class _Pair:
         return total
 
     def report(self) -> Report:
+        with on_generated_inputs(self.reference.generated is not None):
+            findings, plain = self._prove()
+        if findings.proved and not self.reference.options.keeps_runs:
+            findings.proof.release()
+        report = self._judge(findings)
+        if report.verdict != "different" or not (cautious := without_suspects(findings, plain)):
+            return report
+        second = self._judge(cautious)
+        return report if second.verdict == "different" or self._fails_on_more_samples(cautious) else second
+
+    def _fails_on_more_samples(self, findings: Findings) -> bool:
+        """A few samples of the user's say little about whether a difference is made up for."""
+        if self.reference.generated and not self.reference.options.samples:
+            return False
+        with contextlib.suppress(MtopError):  # the model may run only on real inputs
+            return (
+                _Pair(self.reference.with_default_samples, self.b, self.bindings)._judge(findings).verdict
+                == "different"
+            )
+        return False
+
+    def _judge(self, findings: Findings) -> Report:
         reference = self.reference
         with on_generated_inputs(reference.generated is not None):
-            findings = self._prove()
-            if findings.proved and not reference.options.keeps_runs:
-                findings.proof.release()
             sampler = Sampler(findings, self.runner, self.ends, self.tolerances)
             tally = self._sample(sampler)
         places = [
@@ -147,16 +176,26 @@ class _Pair:
 
 
 def verify_pair(reference: Reference, network: Network, bindings: Sequence[Binding]) -> Report:
+    def in_form(form: Form) -> Report:
+        return _Pair(reference.in_form(form), Subject(network, reference.assumed, form), bindings).report()
+
     # On a busy machine, BLAS threads that wait for each other make the proof's products ten times slower.
     with _thread_pools().limit(limits=1, user_api="blas"):
         subject = Subject(network, reference.assumed)
         report = _Pair(reference, subject, bindings).report()
-        if report.proved or not _pools_may_be_in_the_way(report, reference.subject, subject):
-            return report
-        subject = Subject(network, reference.assumed, canonical=False)
-        second = _Pair(reference.with_pools_in_place, subject, bindings).report()
-        is_clearer = second.verdict == report.verdict == "different" and _unpaired(second) < _unpaired(report)
-        return second if is_clearer or second.proved else report
+        if not report.proved and _pools_may_be_in_the_way(report, reference.subject, subject):
+            second = in_form(Form.IN_PLACE)
+            is_clearer = second.verdict == report.verdict == "different" and _unpaired(second) < _unpaired(report)
+            report = second if is_clearer or second.proved else report
+        # One graph may have a chain in one piece that something in the other, such as padding, cuts in two.
+        is_open = not report.proved and report.verdict != "different"
+        if (
+            is_open
+            and (reference.subject.fuses_bends or subject.fuses_bends)
+            and (third := in_form(Form.UNFUSED)).proved
+        ):
+            return third
+        return report
 
 
 def _pools_may_be_in_the_way(report: Report, a: Subject, b: Subject) -> bool:

@@ -1,13 +1,13 @@
 """The graph that others are compared with, at fixed input shapes. It is analysed and run once for all of them."""
 
 import contextlib
-import copy
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 
+from mtop.analysis.layers import Form
 from mtop.analysis.scaled import Scaled
 from mtop.analysis.terms import Cut
 from mtop.kernels.base import Array, MtopError, about
@@ -53,40 +53,51 @@ def on_generated_inputs(generated: bool = True) -> Iterator[None]:
 
 
 class Reference:
-    """Takes over a model. Without `given` samples, they are generated."""
+    """Without `given` samples, they are generated to suit the inputs' `labels`."""
 
     def __init__(
-        self,
+        self, subject: Subject, labels: Sequence[str | None], given: Samples | None, options: Options, is_random: bool
+    ) -> None:
+        self.subject, self.assumed, self.options, self.has_random_ops = subject, subject.assumed, options, is_random
+        self._labels, self._given, self._forms = labels, given, dict[Form, Reference]()
+        self.runner, self._runs, self._room = Runner(subject), dict[int, Run](), _KEPT_BYTES * options.keeps_runs
+        self._elements = max(1, sum(layer.size for layer in subject.stepped))
+        count = options.samples or max(_FEWEST_SAMPLES, min(_SAMPLES, _SAMPLE_ELEMENTS // self._elements))
+        with about(subject.name):
+            self.generated = None if given else Generated(subject.network, self.assumed, labels, count, options.seed)
+        source = given or self.generated
+        assert source is not None
+        self.source: Source = source
+        self.chunk = min(self.runner.chunk, max(1, self.source.count // 4), _MOST_CHUNK_SAMPLES)
+
+    @classmethod
+    def of(
+        cls,
         model: ir.Model,
         name: str,
         assumed: Sequence[Scaled],
         labels: Sequence[str | None],
         given: Samples | None,
         options: Options,
-    ) -> None:
+    ) -> "Reference":
+        """Takes over the model."""
         network = Network(model, name)
-        self.has_random_ops, self.assumed, self.options = fix_random_ops(network), assumed, options
-        with about(name):
-            count = options.samples or _SAMPLES
-            self.generated = None if given else Generated(network, assumed, labels, count, options.seed)
-        self.subject = Subject(network, assumed)
-        self.runner, self._runs, self._room = Runner(self.subject), dict[int, Run](), _KEPT_BYTES * options.keeps_runs
-        self._elements = max(1, sum(layer.size for layer in self.subject.stepped))
-        if self.generated and not options.samples:
-            self.generated.count = max(_FEWEST_SAMPLES, min(_SAMPLES, _SAMPLE_ELEMENTS // self._elements))
-        source = given or self.generated
-        assert source is not None
-        self.source: Source = source
-        self.chunk = min(self.runner.chunk, max(1, self.source.count // 4), _MOST_CHUNK_SAMPLES)
+        is_random = fix_random_ops(network)
+        return cls(Subject(network, assumed), labels, given, options, is_random)
+
+    def in_form(self, form: Form) -> "Reference":
+        if form not in self._forms:
+            subject, options = (
+                Subject(self.subject.network, self.assumed, form),
+                replace(self.options, keeps_runs=False),
+            )
+            self._forms[form] = Reference(subject, self._labels, self._given, options, self.has_random_ops)
+        return self._forms[form]
 
     @cached
-    def with_pools_in_place(self) -> "Reference":
-        other = copy.copy(self)
-        for name in ("pilot", "_first_outputs", "_original"):
-            vars(other).pop(name, None)
-        other.subject = Subject(self.subject.network, self.assumed, canonical=False)
-        other.runner, other._runs, other._room = Runner(other.subject), {}, 0
-        return other
+    def with_default_samples(self) -> "Reference":
+        options = replace(self.options, samples=None, keeps_runs=False)
+        return Reference(self.subject, self._labels, None, options, self.has_random_ops)
 
     @property
     def description(self) -> str:
@@ -133,12 +144,12 @@ class Reference:
 
     @cached
     def _original(self) -> Original:
-        return Original(self.subject, self.options.seed)
+        return Original(self.subject, self.options.seed, Spread())
 
     def original(self, bypassed: frozenset[Cut], lessons: Sequence[Lesson], spread: Spread) -> Original:
         own = bypassed.intersection(self.subject.cuts)
         return (
-            Original(self.subject, self.options.seed, own, lessons, spread)
-            if own or lessons or spread is not Spread.OWN
+            Original(self.subject, self.options.seed, spread, own, lessons)
+            if own or lessons or spread != Spread()
             else self._original
         )

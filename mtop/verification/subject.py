@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from mtop.analysis.layers import Terms
+from mtop.analysis.layers import Form, Terms
 from mtop.analysis.scaled import Scaled, roundoff
 from mtop.analysis.terms import Cut, Input, Layer, Maximum, Multiplied, Opaque, Term, is_cut, pull_back, upstream
 from mtop.graph.datatypes import integer_range
@@ -22,7 +22,7 @@ from mtop.runtime.program import Program
 from mtop.runtime.sizes import refuse_huge_tensors
 
 _FLOAT32_ROUNDOFF = 2.0**-24
-_LIKE_WIDTHS = 32  # how many times as many levels one term of a sum may have as another
+_WIDEST_RANGE = 2.0**30  # past which an element's bounds count as none
 
 
 class Ending(NamedTuple):
@@ -74,10 +74,10 @@ def assumption(value: ir.Value, label: str | None) -> Scaled:
 
 
 class Subject:
-    """Its inputs have fixed shapes. `assumed` says what they hold. `canonical` is as for `Terms`."""
+    """Its inputs have fixed shapes. `assumed` says what they hold."""
 
-    def __init__(self, network: Network, assumed: Sequence[Scaled], canonical: bool = True) -> None:
-        self.network, self.name = network, network.name
+    def __init__(self, network: Network, assumed: Sequence[Scaled], form: Form = Form.CANONICAL) -> None:
+        self.network, self.name, self.assumed = network, network.name, assumed
         for value in network.outputs:
             if value.type is not None and not is_numeric(value):
                 raise MtopError(f"{self.name}: output {value.name!r} is not a tensor of numbers")
@@ -85,7 +85,7 @@ class Subject:
             self.facts = network.facts.assuming(dict(zip(network.inputs, assumed, strict=True)))
             self.part = Part(network.model, network.inputs, network.outputs)
             refuse_huge_tensors(self.part)
-            self.terms = Terms(self.part, self.facts, canonical)
+            self.terms = Terms(self.part, self.facts, form)
         self.endings = [Ending.of(value) for value in network.outputs]
         ends = [self.terms[value] for value in network.outputs]
         self.cuts = [term for term in upstream(ends) if isinstance(term, Cut) and not isinstance(term, Input)]
@@ -99,6 +99,10 @@ class Subject:
     def pooled_layers(self) -> int:
         """How many layers take in a pool."""
         return sum(any(isinstance(term, Maximum) for term in upstream([layer.root], is_cut)) for layer in self.stepped)
+
+    @property
+    def fuses_bends(self) -> bool:
+        return any(isinstance(cut, Layer) and len(cut.curve.bending_ops) > 1 for cut in self.cuts)
 
     @cached
     def roundoff(self) -> float:
@@ -124,27 +128,16 @@ class Subject:
         return max(_FLOAT32_ROUNDOFF, *(self._roundoffs.get(term.value, 0.0) for term in upstream([root], is_cut)))
 
     @property
-    def _roots(self) -> list[Term]:
-        """Its polynomials."""
+    def polynomials(self) -> list[Term]:
         return [*(x.term for cut in self.cuts for x in cut.operands), *(self.terms[y] for y in self.network.outputs)]
 
     @cached
     def mixes_unbounded(self) -> bool:
         """Whether some polynomial has unbounded elements in a product, or beside those of another cut."""
-        for root in self._roots:
+        for root in self.polynomials:
             terms = upstream([root], is_cut)
-            unbounded = any(is_cut(term) and np.isinf(term.held.high - term.held.low).any() for term in terms)
+            unbounded = any(is_cut(term) and is_unbounded(term.held).any() for term in terms)
             if unbounded and sum(isinstance(term, Cut | Multiplied) for term in terms) > 1:
-                return True
-        return False
-
-    @cached
-    def mixes_widths(self) -> bool:
-        """Whether some real polynomial has elements with many levels beside others with far fewer, or with none."""
-        for root in (root for root in self._roots if not root.held.whole):
-            helds = (cut.held for cut in cuts_before(root))
-            widths = [float((x.high - x.low).max()) if x.whole and x.bounded else 1.0 for x in helds]
-            if widths and max(widths) > _LIKE_WIDTHS * min(widths):
                 return True
         return False
 
@@ -165,6 +158,11 @@ class Subject:
         """Computes tensors as the graph is written, from its inputs and then the `given` tensors."""
         names = [name_of(value) for value in (*self.network.inputs, *given)]
         return Program(self.network, names, [name_of(value) for value in wanted])
+
+
+def is_unbounded(held: Scaled) -> Array:
+    with np.errstate(invalid="ignore"):
+        return np.asarray(~(held.high - held.low <= _WIDEST_RANGE))
 
 
 def cuts_before(*terms: Term) -> list[Cut]:

@@ -19,6 +19,7 @@ from mtop.verification.causes.sums import Element, has_weights_of, why_sums_diff
 from mtop.verification.endings import Ends
 from mtop.verification.layers import PairedLayers, paired_layers
 from mtop.verification.outputs import Mismatch, OutputTally
+from mtop.verification.overflow import first_past_float16, wraps
 from mtop.verification.proof.findings import Departure, Findings
 from mtop.verification.proof.matching import Pairing, Status, is_elementwise
 from mtop.verification.report import Difference, Output, Report
@@ -45,16 +46,17 @@ def conclude(report: Report, evidence: Evidence, own_data: bool) -> None:
         report.coverage = sum(int(cells.sum()) for cells in reached) / total
     report.near_boundaries = sum(row.near_boundaries for row in report.layers)
     for side, subject in (("original", a), ("transformed", b)):
-        report.unpaired[side] = list(
-            dict.fromkeys(c.name for c in subject.cuts if c in findings.unpaired and quantizes(c))
-        )
+        lone = (cut for cut in subject.cuts if cut in findings.unpaired or cut in findings.distrusted)
+        lossy = (cut for cut in lone if quantizes(cut) or wraps(subject, cut) or cut in findings.distrusted)
+        report.unpaired[side] = list(dict.fromkeys(cut.name for cut in lossy))
     names = [[name_of(y) for y in one.network.outputs] for one in (a, b)]
     report.outputs = output_rows(names[0], names[1], tally.outputs)
     report.differing_samples, report.top1_changed = tally.differing, tally.top1_changed
     report.proved, report.tested = findings.proved, judge.tested()
-    report.changes += [
-        f"output {name_of(e.theirs.output)!r} now ranks the scores" for e in evidence.ends if e.appends_ranking
-    ]
+    _admit_overflows(report, findings)
+    for ends in (ends for ends in evidence.ends if ends.appends_ranking):
+        order = "" if ends.op and ends.op.largest else ", smallest first"
+        report.changes.append(f"output {name_of(ends.theirs.output)!r} now ranks the scores{order}")
 
     if first := judge.first_fault():
         report.fail(first)
@@ -76,8 +78,19 @@ def conclude(report: Report, evidence: Evidence, own_data: bool) -> None:
         report.notes.append(f"levels differ in {dead}, but only in channels that meet nothing but zero weights")
         report.verdict = "close" if report.verdict == "identical" else report.verdict
     never_varied = not any(output.varies for output in tally.outputs) and (tally.samples > 1 or not own_data)
-    if not findings.proved and (any(report.unpaired.values()) or never_varied):
+    if not report.proved and (any(report.unpaired.values()) or never_varied):
         report.verdict, report.first = "inconclusive", None
+
+
+def _admit_overflows(report: Report, findings: Findings) -> None:
+    """Nothing is proved past a float16 tensor that may overflow. In one graph alone, it is like a lone quantizer."""
+    sides = (("original", findings.a), ("transformed", findings.b))
+    overflows = [(side, value) for side, subject in sides if (value := first_past_float16(subject))]
+    for side, value in overflows:
+        report.proved, report.tested = False, list(dict.fromkeys([*report.tested, name_of(value)]))
+        report.notes.append(f"tensor {name_of(value)!r} of the {side} graph is float16, and may overflow")
+        if len(overflows) == 1:
+            report.unpaired[side].append(name_of(value))
 
 
 def plain_verdict(outputs: Sequence[OutputTally]) -> str:

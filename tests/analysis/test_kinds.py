@@ -91,6 +91,7 @@ FUNCTIONS = [
     "a = QuantizeLinear(x, two) y = DequantizeLinear(a, high)",
     "a = QuantizeLinear(x, positive, zeros) y = DequantizeLinear(a, gain, zeros)",
     "a = Cast <to = 6> (x) b = Cast <to = 6> (high) d = Cast <to = 6> (two) e = Sub(a, b) y = Div(e, d)",
+    'a = QuantizeLinear(x, high) b = Cast <to = 2> (two) y = BitShift <direction = "RIGHT"> (a, b)',
     "a = Clip(x, low, three) b = Cast <to = 7> (a) y = Gather(rows, b)",
     "y = q.Quant(x, c, low, three)",
     'y = q.Quant <rounding_mode = "FLOOR", signed = 0, narrow = 1> (x, c, high, two)',

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from mtop.analysis.layers import whole_graph
+from mtop.analysis.layers import Form, whole_graph
 from mtop.analysis.terms import Cut, Layer, evaluate, is_cut, upstream
 from mtop.graph.values import name_of
 from mtop.runtime.network import Network
@@ -59,12 +59,12 @@ def test_arithmetic_holds_its_scaled_integers(seed):
     assert_sound(graph.model, np.concatenate([graph.x, inputs(graph.x.shape[1:], seed, 9)]))
 
 
-@pytest.mark.parametrize("canonical", [False, True])
+@pytest.mark.parametrize("form", Form)
 @pytest.mark.parametrize("seed", range(60))
-def test_terms_compute_their_tensors(seed, canonical):
+def test_terms_compute_their_tensors(seed, form):
     built = RandomNetwork(seed, spelling=seed % 3)
     network = Network.of(built.model)
-    terms = whole_graph(network.model, canonical=canonical)
+    terms = whole_graph(network.model, form=form)
     found = run_all(network, np.random.default_rng(seed).normal(0, 1.5, (12, *built.shape)).astype(np.float32))
 
     def numbers(term):
@@ -78,7 +78,8 @@ def test_terms_compute_their_tensors(seed, canonical):
     ends = [terms[value] for value in network.outputs]
     for end in ends:
         np.testing.assert_allclose(computed(end), numbers(end), atol=1e-4)
-    for layer in (term for term in upstream(ends) if isinstance(term, Cut) and term.operands):
+    cuts = [term for term in upstream(ends) if isinstance(term, Cut) and term.operands]
+    for layer in cuts if form is not Form.UNFUSED else ():  # a bend on its own need not have levels
         here = np.broadcast_to(layer.rows, layer.shape).ravel() >= 0
         rows = np.broadcast_to(layer.rows, layer.shape).ravel()[here]
         roots, wanted = (array.reshape(12, -1).T[here] for array in (computed(layer.root), numbers(layer)))

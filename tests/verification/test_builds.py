@@ -236,7 +236,7 @@ def test_the_original_is_loaded_and_run_once(build, monkeypatch):
 
     count(load, "_parse", lambda path: path.name)
     count(baseline, "verify_pair", lambda *_: "comparisons")
-    count(baseline, "Reference", lambda *_: "references")
+    count(baseline.Reference, "__init__", lambda *_: "references")
     count(runs.Runner, "run", lambda runner, *_: runner._subject.network.name)
     export, folder = build()
     pair, chain = counted(export, folder / "step_streamline.onnx"), counted(export, folder)

@@ -228,6 +228,9 @@ def pools():
         "(conv, roi, by) big = q.MultiThreshold(first, u)",
     )
     rewrite("thresholds past a resize", net, past)
+    enlarged = Net(IMAGE, f"{FRONT} big = {resize}(first, roi, by) y = MaxPool <{window}> (big)", "INT3", roi=[])
+    folded = Net(IMAGE, f"{FRONT} y = MaxPool <kernel_shape = [2, 2]> (first)", "INT3")
+    rewrite("a resize folded into a pool", enlarged.but(by=[1, 1, 2, 2]), folded)
     fault("a resize's rounding", net, net.but('"floor"', '"round_prefer_ceil"'), "y", "wiring", "'big'")
 
 
@@ -378,6 +381,49 @@ def sizes():
     fault("one channel's scale", scaled, scaled.but(gains=[0.5, 0.5, 1.5, 0.5, 0.5, 0.5]), "y", "scale")
 
 
+def magnitudes():
+    """Ranges and factors so large that other terms could pass for their rounding."""
+    body = "p = Clip(x, zero) fc = MatMul(p, v) y = q.Quant(fc, one, zero, eight)"
+    clipped = Net("float[1,6] x", body)
+    rewrite("a Clip with one bound for Relu", clipped, clipped.but("Clip(x, zero)", "Relu(x)"))
+    fault("fewer bits behind a Clip with one bound", clipped, clipped.but(eight=7), "y", None)
+    steep = Net("float[1,6] x", "h = Div(x, two) p = Exp(h) fc = MatMul(p, v) y = q.MultiThreshold(fc, t)", "INT8")
+    fault("a threshold behind an exponential", steep, steep.but(t=plus(T, (2, 6), 20)), "y", "threshold", channel=2)
+
+    body = """a = q.Quant(x, step, zero, four) key = MatMul(a, v) turned = Transpose <perm = [0, 2, 1]> (key)
+        raw = MatMul(a, turned) scores = Mul(raw, gain) seen = Cast <to = 1> (mask) hidden = Sub(one, seen)
+        penalty = Mul(hidden, huge) masked = Add(scores, penalty) soft = Softmax(masked) y = MatMul(soft, a)"""
+    for dtype, huge in (("int64", -1e9), ("float", np.finfo(F).min), ("bool", -1e4)):
+        net = Net(f"float[1,4,6] x, {dtype}[1,1,4] mask", body, gain=0.113, huge=huge)
+        rewrite(f"a scale folded beside a {dtype} mask", net, net.but(v=V * F(0.113), gain=1))
+        fault(f"a scale beside a {dtype} mask", net, net.but(gain=0.114), "y", None)
+        fault(f"a weight beside a {dtype} mask", net, net.but(v=plus(V, (2, 3))), "y", "weights")
+    shifted = net.but("y = MatMul(soft, a)", "value = Add(a, c) y = MatMul(soft, value)", c=V[0] / 3)
+    rewrite(
+        "a bias moved past a softmax",
+        shifted,
+        net.but("y = MatMul(soft, a)", "mix = MatMul(soft, a) y = Add(mix, c)", c=V[0] / 3),
+    )
+    normal = CHAIN.but("last = MatMul(act", "n = LayerNormalization(act, g) last = MatMul(n", g=[1] * 6)
+    normal.opset = 17
+    rewrite("weights centred behind a normalization", normal, normal.but(l=LAST - LAST.mean(axis=0)))
+
+
+def cut_chains():
+    """A chain of activations that is in one piece in only one graph."""
+    quant, tail = f"act = {UNSIGNED}(between, four, zero, three)", f"y = Conv <{SAME}> (act, k2)"
+    whole = Net(IMAGE, f"conv = Conv <{SAME}> (x, k) between = Relu(conv) {quant} {tail}", "INT3")
+    padded = whole.but("between = Relu(conv)", "relu = Relu(conv) between = Pad(relu, pads)", f"<{SAME}> (act", "(act")
+    padded = padded.but(pads=np.int64([0, 0, 1, 1] * 2))
+    rewrite("padding between Relu and its quantizer", padded, whole)
+    fault("a leak before that padding", padded.but("Relu(conv)", "Abs(conv)"), whole, ("act", "y"), None)
+    scaled = whole.but(
+        "between = Relu(conv)", "relu = Relu(conv) between = Mul(relu, g)", g=F([2, 3, 5])[:, None, None]
+    )
+    depthwise = scaled.but("Mul(relu, g)", "Conv <group = 3> (relu, g)", g=F([2, 3, 5])[:, None, None, None])
+    rewrite("a scale as a depthwise convolution", scaled, depthwise)
+
+
 def endings():
     ranked = Net("float[1,6] x", CHAIN.text.partition("{")[2].rstrip("}"), "INT4", outputs="int64[1,1] label")
     ranked = ranked.but("Add(scaled, b)", "Add(scaled, b) top, label = TopK(y, count)", count=np.int64([1]))
@@ -386,6 +432,9 @@ def endings():
     fault("a bias before TopK", ranked, ranked.but(b=plus(BIAS, 1, 0.05)), "label", "bias")
     fault("a lost bias before TopK", ranked, ranked.but("TopK(y", "TopK(scaled"), "label", "bias")
     fault("a weight before TopK", ranked, ranked.but(l=plus(LAST, (3, 2))), "label", "weights", "'last'")
+    exact = ranked.but("TopK(y", "TopK(last", "Mul(last, step)", "Identity(last)", b=[0, 0, 0, 0])
+    tipped = exact.but("TopK(last", "TopK(y", b=[0, 1e-4, 0, 0])
+    fault("a tiny bias that decides ties", exact, tipped, "label", None)
     soft = CHAIN.but("y = Add(scaled, b)", "z = Add(scaled, b) y = Softmax(z)")
     rewrite("a shift before Softmax", soft, soft.but(b=BIAS + 1))
     fault("a scale before Softmax", soft, soft.but(step=0.38), "y", None)
@@ -497,6 +546,8 @@ for family in (
     attention,
     filters,
     sizes,
+    magnitudes,
+    cut_chains,
     endings,
     inputs,
     hardware,
@@ -585,3 +636,8 @@ def test_a_pool_of_constants_is_their_true_maximum():
     plain = Net("float[1,1,2,2] x", "y = Add(x, one)", "INT4")
     assert mtop.verify(net.model(), plain.model()).proved
     assert not mtop.verify(net.model(), net.but(t=[[9.5]]).model()).proved
+
+
+def test_the_report_says_if_an_appended_ranking_takes_the_smallest():
+    least = CHAIN.but("y = Add(scaled, b)", "scores = Add(scaled, b) y = ArgMin <axis = 1> (scores)")
+    assert mtop.verify(CHAIN.model(), least.model()).changes == ["output 'y' now ranks the scores, smallest first"]

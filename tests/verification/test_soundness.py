@@ -138,6 +138,10 @@ def test_pairs_that_a_long_run_found(seed):
     assert check(seed)["correct, proved"]
 
 
+def test_a_pool_that_only_one_graph_can_move_past_its_thresholds_is_no_fault():
+    assert check(8985)["and are different"]
+
+
 def main(pairs, first=0):
     counts = collections.Counter()
     for seed in range(first, first + pairs // 2):

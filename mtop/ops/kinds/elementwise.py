@@ -48,6 +48,7 @@ class Function:
     quantizes: bool = False
     picks: bool = False  # whether the result is one of the operands, so that nothing rounds
     plateaus: tuple[float, ...] = ()  # results that it gives, unrounded, for a whole range of an operand
+    rises: bool = False  # whether it does so strictly, if its constants are positive
     homogeneous: bool = False  # whether a positive factor passes through it
     as_numpy: bool = True  # whether onnxruntime gives numpy's bits
     steady: bool = True  # whether onnxruntime's bits are the same at every place in memory
@@ -88,6 +89,12 @@ class Elementwise:
         if found is None or not all(np.isfinite(part).all() for part in found):
             return None
         return np.asarray(found[0], np.float64), np.asarray(found[1], np.float64)
+
+    @property
+    def keeps_order(self) -> bool:
+        """Whether it is one strictly rising curve for all elements, short of saturating in floats."""
+        constants = [item for item in self.operands if isinstance(item, np.ndarray)]
+        return self.function.rises and len(self.data) == 1 and all(c.size == 1 and c > 0 for c in constants)
 
     def as_run(self, operands: Sequence[Array]) -> Array:
         """The bits that onnxruntime gives, for (rows, n) data and constants of shape (rows, 1)."""
@@ -296,23 +303,23 @@ READERS: dict[str, Callable[[ir.Node], Elementwise | None]] = {
     "PRelu": plain(dataclasses.replace(_LEAKY, sure_of_nan=False)),
     "ThresholdedRelu": plain(_CUT, alpha=1),
     "Reciprocal": plain(_smooth("reciprocal", np.reciprocal, -0.0, 0.0, poles=(0,))),
-    "Sqrt": plain(_smooth("sqrt", np.sqrt)),
+    "Sqrt": plain(_smooth("sqrt", np.sqrt, rises=True)),
     "Pow": _read_power,
-    "Exp": plain(_smooth("exp", np.exp, ignores_zero_sign=True)),
-    "Log": plain(_smooth("log", np.log)),
-    "Erf": plain(_smooth("erf", _erf)),
-    "Atan": plain(_smooth("atan", np.arctan)),
-    "Tanh": plain(_smooth("tanh", np.tanh, steady=True)),
-    "Sigmoid": plain(_smooth("sigmoid", _sigmoid, steady=True, ignores_zero_sign=True)),
-    "Softplus": plain(_smooth("softplus", lambda x: np.logaddexp(x, 0))),
-    "Softsign": plain(_smooth("softsign", lambda x: np.sign(x) * (1 - 1 / (1 + np.abs(x))))),
+    "Exp": plain(_smooth("exp", np.exp, rises=True, ignores_zero_sign=True)),
+    "Log": plain(_smooth("log", np.log, rises=True)),
+    "Erf": plain(_smooth("erf", _erf, rises=True)),
+    "Atan": plain(_smooth("atan", np.arctan, rises=True)),
+    "Tanh": plain(_smooth("tanh", np.tanh, rises=True, steady=True)),
+    "Sigmoid": plain(_smooth("sigmoid", _sigmoid, rises=True, steady=True, ignores_zero_sign=True)),
+    "Softplus": plain(_smooth("softplus", lambda x: np.logaddexp(x, 0), rises=True)),
+    "Softsign": plain(_smooth("softsign", lambda x: np.sign(x) * (1 - 1 / (1 + np.abs(x))), rises=True)),
     "HardSigmoid": plain(
         _smooth("hard sigmoid", lambda x, a, b: np.clip(a * x + b, 0, 1), plateaus=(0, 1)), alpha=0.2, beta=0.5
     ),
     "HardSwish": plain(_smooth("hard swish", lambda x: _vanishing(x, np.clip(x / 6 + 0.5, 0, 1)), -1.5, plateaus=(0,))),
-    "Elu": plain(_smooth("elu", _selu, 0.0), alpha=1),
-    "Celu": plain(_smooth("celu", lambda x, alpha: alpha * _selu(x / alpha, np.ones(())), 0.0), alpha=1),
-    "Selu": plain(_smooth("selu", _selu, 0.0), alpha=1.6732632, gamma=1.050701),
+    "Elu": plain(_smooth("elu", _selu, 0.0, rises=True), alpha=1),
+    "Celu": plain(_smooth("celu", lambda x, alpha: alpha * _selu(x / alpha, np.ones(())), 0.0, rises=True), alpha=1),
+    "Selu": plain(_smooth("selu", _selu, 0.0, rises=True), alpha=1.6732632, gamma=1.050701),
     "Mish": plain(_smooth("mish", lambda x: _vanishing(x, np.tanh(np.logaddexp(x, 0))), -1.1924312145154952)),
     "Gelu": lambda node: plain(_GELUS.get(attribute(node, "approximate"), _GELUS["none"]))(node),
 }

@@ -161,6 +161,14 @@ def read_lookup(node: ir.Node) -> Elementwise | None:
     return Elementwise(node, function, [operand(node, 1), columns], broadcasts=False, trailing=table.ndim - 1)
 
 
+def _read_shift(node: ir.Node) -> Elementwise | None:
+    """To the left it may wrap, and past the type's width processors differ."""
+    bits = constant(node.inputs[1])
+    is_plain = attribute(node, "direction") == "RIGHT" and bits is not None and (bits < 8 * bits.itemsize).all()
+    return plain(_SHIFT)(node) if is_plain else None
+
+
+_SHIFT = _whole_numbers("shift", lambda x, bits: np.floor(x / 2.0**bits))
 _QUANTIZE = _whole_numbers(
     "quantize",
     lambda x, scale, zero, low, high: np.clip(np.rint(x / scale) + zero, low, high),
@@ -178,6 +186,7 @@ READERS: dict[str, Callable[[ir.Node], Elementwise | None]] = {
     "Floor": plain(_whole_numbers("floor", np.floor, position=lambda x: x)),
     "Ceil": plain(_whole_numbers("ceil", np.ceil, position=lambda x: x)),
     "Round": plain(_whole_numbers("round", np.rint, position=lambda x: x)),
+    "BitShift": _read_shift,
     "Sign": plain(_whole_numbers("sign", np.sign, position=lambda x: x)),
     "Less": plain(_comparison("less", np.less)),
     "LessOrEqual": plain(_comparison("at most", np.less_equal)),

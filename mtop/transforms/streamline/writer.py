@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from mtop.analysis.facts import Facts
-from mtop.analysis.layers import Terms
+from mtop.analysis.layers import Form, Terms
 from mtop.analysis.terms import Constant, Layer, Multiplied, Term, Total, Weighed, upstream
 from mtop.graph.datatypes import bit_width, set_label
 from mtop.graph.edit import Editor
@@ -34,9 +34,9 @@ class Writer:
     def __init__(self, lengths: Lengths, facts: Facts, for_hardware: bool) -> None:
         self._model = model = lengths.model
         part = Part(model, list(model.graph.inputs), list(model.graph.outputs))
-        self._terms = Terms(part, facts, canonical=False)
+        self._terms = Terms(part, facts, Form.IN_PLACE)
         if restarts := restarts_of(part, self._terms):
-            self._terms = Terms(part, facts, canonical=False, restarts=restarts)
+            self._terms = Terms(part, facts, Form.IN_PLACE, restarts=restarts)
         self._old_nodes, self._varying = set(model.graph), {y for node in part.nodes for y in node.outputs if y.name}
         ends = [self._terms[y] for y in model.graph.outputs]
         self._order, editor = upstream(ends), Editor(model)

@@ -6,16 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mtop.analysis.terms import Cut, Input, Layer, Maximum, Moved, Opaque, Term, is_cut, upstream
+from mtop.analysis.terms import Cut, Input, Layer, Maximum, Multiplied, Opaque, Term, is_cut, upstream
 from mtop.kernels.base import Array
 from mtop.kernels.process import cached
+from mtop.ops.kinds import Move, kind_of
 from mtop.verification.endings import Ends
 from mtop.verification.proof.counterparts import CONVINCING
 from mtop.verification.proof.matching import Pairing, Status, is_elementwise, tolerance
 from mtop.verification.proof.outputs import OutputProof
 from mtop.verification.proof.prover import Proof
 from mtop.verification.proof.variables import Lines, probes_of
-from mtop.verification.subject import Subject, cuts_before, flat_rows, quantizes, read_by
+from mtop.verification.subject import Subject, cuts_before, flat_rows, quantizes
 
 _AGREEING = 0.99  # the share of levels at which two layers count as a pair, with no proof
 _PAST_ROUNDING = 16  # times the tolerance of real fingerprints
@@ -40,6 +41,7 @@ class Findings:
     outputs: Sequence[OutputProof]
     departure: Departure | None = None
     fails_when_large: bool = False  # whether the sums agree only while unbounded elements are small
+    distrusted: frozenset[Cut] = frozenset()  # those that count as unpaired, whatever they were paired with
 
     @property
     def a(self) -> Subject:
@@ -54,7 +56,7 @@ class Findings:
         return self.a.terms[self.ends[k].ours.scores], self.b.terms[self.ends[k].theirs.scores]
 
     @cached
-    def _compared(self) -> set[Term]:
+    def compared(self) -> set[Term]:
         """Everything but the last ops, which are looked through."""
         return set(upstream([term for k in range(len(self.ends)) for term in self.scores(k)]))
 
@@ -65,7 +67,7 @@ class Findings:
     def failed(self) -> list[Pairing]:
         """The pairings that are not proved, and matter."""
         unproved = (found for found in self.proof.pairings if found.status > Status.PROVED)
-        return [found for found in unproved if found.b in self._compared and self.live(found).any()]
+        return [found for found in unproved if found.b in self.compared and self.live(found).any()]
 
     @cached
     def proved(self) -> bool:
@@ -75,9 +77,9 @@ class Findings:
 
     def is_pair(self, found: Pairing) -> bool:
         """Whether there is evidence that these elements are counterparts."""
-        if found.status == Status.OTHER_ROOT:
-            return found.likeness >= CONVINCING or found.agreeing >= _AGREEING
-        return found.status != Status.OTHER_FUNCTION or not {found.a, found.b} & self._before_unpaired
+        if found.b in self.distrusted:
+            return False
+        return found.status != Status.OTHER_ROOT or found.likeness >= CONVINCING or found.agreeing >= _AGREEING
 
     @cached
     def unpaired(self) -> set[Cut]:
@@ -89,33 +91,26 @@ class Findings:
             covered[cut] = np.ones(cut.size, bool)
             covered[cut][self.proof.original.outcomes[cut].alone] = False
         for found in self.proof.pairings:
-            if found.status != Status.OTHER_ROOT or self.is_pair(found):
+            if self.is_pair(found):
                 covered[found.a][found.ours] = covered[found.b][found.theirs] = True
         lacking = {cut for one in (self.a, self.b) for cut in one.cuts if (one.live(cut) & ~covered[cut]).any()}
-        return lacking & self._compared
+        return lacking & self.compared
 
-    @cached
-    def _before_unpaired(self) -> set[Cut]:
-        """Layers that the other graph may have fused with the next, so that a difference at them says nothing."""
-        last = (cut for cut in self.unpaired if isinstance(cut, Layer))
-        return {source for cut in last for source in read_by(cut) if _only_moves(cut)}
-
-    def _is_sure_of(self, ours: Term, theirs: Term) -> bool:
+    def is_sure_of(self, ours: Term, theirs: Term) -> bool:
         """Whether two polynomials that disagree at random points must disagree on some inputs."""
         sources = {*cuts_before(ours), *cuts_before(theirs)}
         doubtful = {cut for found in self.failed if not self.is_pair(found) for cut in (found.a, found.b)}
-        pools = (sum(isinstance(term, Maximum) for term in upstream([end], is_cut)) for end in (ours, theirs))
-        return sources.isdisjoint(self.unpaired | doubtful) and len(set(pools)) == 1
+        return sources.isdisjoint(self.unpaired | doubtful) and _build(ours) == _build(theirs)
 
     def is_fault(self, found: Pairing) -> bool:
         if found.status < Status.OTHER_FUNCTION or found not in self.failed or not self.is_pair(found):
             return False
         if not is_elementwise(found.a):
             return False
-        roots = found.a.operands[0].term, found.b.operands[0].term
+        roots = roots_of(found)
         if found.status == Status.OTHER_FUNCTION:  # an op in front that was only paired by place may hold a scale
             return not any(isinstance(cut, Opaque) and cut in self.unpaired for cut in cuts_before(*roots))
-        if not self._is_sure_of(*roots):
+        if not self.is_sure_of(*roots):
             return False
         old, new, live = self.proof.original.side, self.proof.side, self.live(found)
         ours, theirs = old.variables.fingerprints(found.a), new.variables.fingerprints(found.b)  # type: ignore[arg-type]
@@ -124,7 +119,11 @@ class Findings:
         return bool((angles > _PAST_ROUNDING * tolerance(old, roots[0], new, roots[1], whole)).any())
 
     def is_output_fault(self, k: int) -> bool:
-        return self.outputs[k].fails and self._is_sure_of(*self.scores(k))
+        return self.outputs[k].fails and self.is_sure_of(*self.scores(k))
+
+    @cached
+    def has_fault(self) -> bool:
+        return any(map(self.is_fault, self.failed)) or any(map(self.is_output_fault, range(len(self.outputs))))
 
     def lone_layers(self) -> list[tuple[Layer, bool]]:
         """In each graph, the first layer that has no partner with its root, and whether that is the original."""
@@ -154,9 +153,22 @@ class Findings:
         )
 
 
-def _only_moves(layer: Layer) -> bool:
-    """Whether its root holds other layers' numbers as they are."""
-    return all(isinstance(term, Moved | Maximum | Cut) for term in upstream([layer.root], is_cut))
+def _build(polynomial: Term) -> list[str]:
+    """Its maximums and products. Spelled otherwise, they may agree on real levels but not on random variables."""
+    found = []
+    for term in upstream([polynomial], is_cut):
+        if isinstance(term, Maximum):
+            padding = kind_of(term.operands[0].term.value.producer())
+            found.append(
+                "maximum with constants" if isinstance(padding, Move) and padding.fill is not None else "maximum"
+            )
+        elif isinstance(term, Multiplied):
+            found.append("product")
+    return sorted(found)
+
+
+def roots_of(found: Pairing) -> tuple[Term, Term]:
+    return found.a.operands[0].term, found.b.operands[0].term
 
 
 def with_lone_layers_bypassed(findings: Findings, attempt: Callable[[frozenset[Cut]], Findings]) -> Findings:

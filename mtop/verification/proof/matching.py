@@ -18,7 +18,7 @@ from mtop.verification.proof.functions import Comparison, Groups, compare
 from mtop.verification.proof.variables import Variables
 from mtop.verification.subject import Subject, flat_rows
 
-_ROUNDED_CONSTANTS = 2.0**-18  # how far float32 may turn the fingerprint of a real polynomial
+ROUNDED_CONSTANTS = 2.0**-18  # how far float32 may turn the fingerprint of a real polynomial
 _COARSE_ULPS = 4  # and how far a coarser type may
 _MOST_RELATIONS = 128  # between two rows; past that each element is compared on its own
 
@@ -112,7 +112,7 @@ def tolerance(old: Side, ours: Term, new: Side, theirs: Term, whole: bool) -> fl
     """How far apart the fingerprints of one polynomial may be."""
     if whole:
         return EXACT
-    return max(_ROUNDED_CONSTANTS, _COARSE_ULPS * max(old.subject.roundoff_in(ours), new.subject.roundoff_in(theirs)))
+    return max(ROUNDED_CONSTANTS, _COARSE_ULPS * max(old.subject.roundoff_in(ours), new.subject.roundoff_in(theirs)))
 
 
 def is_elementwise(cut: Cut) -> bool:

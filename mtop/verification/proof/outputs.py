@@ -13,6 +13,7 @@ from mtop.verification.proof.fingerprints import ROUNDS, Fingerprints
 from mtop.verification.proof.matching import Side, tolerance
 
 _BEYOND_DOUBT = 1e-3  # an angle between real fingerprints at which some input is past any default tolerance
+_ROUNDED_BIAS = 2.0**-20
 
 
 class OutputProof(NamedTuple):
@@ -65,7 +66,8 @@ def prove_output(old: Side, new: Side, ends: Ends, allowed: Tolerance) -> Output
         size = np.maximum(
             allowed.usual if allowed.usual.shape == gain.shape else 0, np.nan_to_num(np.abs(a[0]), posinf=0)
         )
-        other_line = same_sums & (
-            (np.abs(gain - 1) > of_value) | (at_zero > of_size * np.maximum(size, 1e-3 * ours.spreads * (size == 0)))
-        )
+        most_shift = of_size * np.maximum(size, 1e-3 * ours.spreads * (size == 0))
+        if ends.theirs.ranks and held[0].exact:  # exact scores tie, and then the least bias picks the label
+            most_shift = _ROUNDED_BIAS * (np.nan_to_num(np.abs(a[0]), posinf=0).max() + 1e-3 * ours.spreads)
+        other_line = same_sums & ((np.abs(gain - 1) > of_value) | (at_zero > most_shift))
     return OutputProof(bool(same_sums.all() and not other_line.any()), other_sums, other_line, gain, shift)

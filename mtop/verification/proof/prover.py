@@ -19,6 +19,7 @@ from mtop.verification.proof.counterparts import Agreement, counterpart, nearest
 from mtop.verification.proof.fingerprints import ROUNDS
 from mtop.verification.proof.functions import spelled_alike
 from mtop.verification.proof.matching import Pairing, Side, Status, comparable, is_elementwise, pairings
+from mtop.verification.proof.rows import with_row_totals
 from mtop.verification.proof.variables import Lines, Spread, Variables
 from mtop.verification.subject import Subject, read_by
 
@@ -70,6 +71,8 @@ class _Walk:
         outcome.alone = np.flatnonzero(~paired & ~outcome.settled)
         if len(outcome.alone) or any(found.a is cut for found in outcome.pairings):
             np.copyto(numbers, self.side.variables.fresh(cut), where=~outcome.settled)
+            if isinstance(cut, OfRows):
+                numbers = with_row_totals(cut, numbers, ~outcome.settled)
         partners = [original.outcomes[found.a].stands_for for found in outcome.pairings if found.a is not cut]
         passes_on = (numbers[1, outcome.settled & ~paired] != numbers[0, outcome.settled & ~paired]).any()
         own = {cut} if len(outcome.alone) else set()
@@ -104,9 +107,9 @@ class Original(_Walk):
         self,
         subject: Subject,
         seed: int,
+        spread: Spread,
         bypassed: Collection[Cut] = (),
         lessons: Sequence[Lesson] = (),
-        spread: Spread = Spread.OWN,
     ) -> None:
         super().__init__(subject, Variables([seed, 0], spread), bypassed)
         self.readers: dict[Cut, list[Cut]] = {}
@@ -242,7 +245,7 @@ class Proof(_Walk):
         lacks_partners = (unpaired & ~outcome.settled & self.side.subject.live(cut)).any()
         if not lacks_partners and not any(self._left_over(other).any() for other in partners if other.size == cut.size):
             return
-        rivals = partners or [other for other in candidates if other not in self.claimed] or self._unclaimed(cut)
+        rivals = partners or self._unclaimed(cut, candidates) or self._unclaimed(cut, self._same_size(cut))
         tried = (
             counterpart(self.original.side, other, self._free(other), self.side, cut, unpaired, self._agreement)
             for other in rivals[:_MOST_RIVALS]
@@ -271,10 +274,12 @@ class Proof(_Walk):
         left &= ~self._claimed(cut)
         return np.asarray(left & self.original.side.subject.live(cut)) if left.any() else left
 
-    def _unclaimed(self, cut: Cut) -> list[Cut]:
+    def _unclaimed(self, cut: Cut, among: Sequence[Cut]) -> list[Cut]:
+        return [other for other in among if other not in self.claimed and _could_be_counterparts(other, cut)]
+
+    def _same_size(self, cut: Cut) -> list[Cut]:
         """Behind something that could not be paired, no cut reads the same variables."""
-        cuts = (other for other in self.original.side.subject.cuts if other not in self.claimed)
-        return [other for other in cuts if comparable(other, cut) and other.size == cut.size]
+        return [other for other in self.original.side.subject.cuts if comparable(other, cut) and other.size == cut.size]
 
 
 def _without_strays(rejected: list[Pairing], accepted: list[Pairing]) -> list[Pairing]:

@@ -9,11 +9,12 @@ from mtop.kernels.base import Array
 _UNDERFLOW = 110  # the exponential of a score this far behind is 0 in float32
 _ROUNDING = 2.0**-8  # of a score, and generous: masks lie much farther behind
 _USUAL_BIAS = 64
+_TOTALS = {"softmax": 1.0, "normalization": 0.0}  # of a row
 
 
 def what_counts(cut: OfRows, x: Array) -> Array:
     """From the operand's values in each round."""
-    axes = tuple(axis + 1 for axis in cut.op.axes)
+    axes = _axes(cut)
     with np.errstate(all="ignore"):
         if cut.op.does == "normalization":
             centred = x - x.mean(axis=axes, keepdims=True)
@@ -23,6 +24,21 @@ def what_counts(cut: OfRows, x: Array) -> Array:
         logarithms = x - np.log(np.exp(x).sum(axis=axes, keepdims=True))
         found = logarithms + _unrest(x, present, axes)
         return np.where(present | (cut.op.does != "softmax"), found, -np.inf)
+
+
+def with_row_totals(cut: OfRows, numbers: Array, free: Array) -> Array:
+    """Move the `free` elements' variables so that each row adds up as it must. A rewrite may rely on that."""
+    if cut.op.does not in _TOTALS:
+        return numbers
+    rows, free, axes = numbers.reshape(-1, *cut.shape), free.reshape(1, *cut.shape), _axes(cut)
+    excess = rows.sum(axis=axes, keepdims=True) - _TOTALS[cut.op.does]
+    moved = rows - excess / np.maximum(free.sum(axis=axes, keepdims=True), 1)
+    return np.where(free, moved, rows).reshape(numbers.shape)
+
+
+def _axes(cut: OfRows) -> tuple[int, ...]:
+    """Along which rows run, behind the axis of the rounds."""
+    return tuple(axis + 1 for axis in cut.op.axes)
 
 
 def _is_masked(cut: OfRows) -> Array:

@@ -1,31 +1,40 @@
 """The random numbers that stand for the elements of a graph's cuts, and what its polynomials make of them."""
 
 import collections
-import enum
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from mtop.analysis.scaled import Scaled
 from mtop.analysis.terms import Constant, Cut, Input, Layer, Maximum, OfRows, Operand, Term, evaluate, is_cut, upstream
 from mtop.kernels.base import Array
 from mtop.verification.proof.fingerprints import ROUNDS, Fingerprints, generic_maximum
 from mtop.verification.proof.rows import what_counts
-from mtop.verification.subject import flat_rows
+from mtop.verification.subject import cuts_before, flat_rows, is_unbounded, read_by
 
 _DRAWS = 1 << 14  # a variable is one of twice as many numbers
-_EVEN_LEVELS = 16
 _CANCELLED = 2.0**-48  # of a root's range: what float64 leaves of terms that cancel
 _FEW_ELEMENTS = 1 << 18  # in a term that is computed for all rounds at once
 _KEPT_BYTES = 1 << 25
 
 
-class Spread(enum.Enum):
-    """How widely variables are drawn. In a sum of real numbers, a term that is far smaller than another is lost."""
+class Narrowing(NamedTuple):
+    factor: float = 1.0
+    centre: float = 0.0  # the tensor's value in round 0
 
-    OWN = "as widely as each element's range, and about 1 without bounds"
-    HUGE = "as OWN, but elements without bounds are huge"
-    EVEN = "as OWN, but every element with levels takes equally many"
+
+class Spread(NamedTuple):
+    """How widely variables are drawn: by default as each element's range, and about 1 without bounds."""
+
+    huge: bool = False  # for the elements without bounds
+    narrowed: Mapping[Term, Narrowing] = {}
+
+
+def widths(held: Scaled) -> Array:
+    """Of each element's variable, by default."""
+    with np.errstate(invalid="ignore"):
+        return np.where(is_unbounded(held) | (held.high <= held.low), 1, held.high - held.low)
 
 
 class Lines(NamedTuple):
@@ -94,15 +103,13 @@ class Variables:
 
     def fresh(self, cut: Term) -> Array:
         """New numbers. In round 0 its tensor is zero, or nearly."""
-        held = cut.held
+        held, (factor, centre) = cut.held, self.spread.narrowed.get(cut, Narrowing())
         with np.errstate(all="ignore"):
-            span = np.where(np.isfinite(held.high - held.low) & (held.high > held.low), held.high - held.low, 1)
-            unit = 2.0 ** np.clip(np.ceil(np.log2(span)), -60, 30) / _DRAWS
-            if self.spread is Spread.EVEN and held.whole:
-                unit = np.asarray(_EVEN_LEVELS / _DRAWS)
-            if self.spread is Spread.HUGE:
-                unit = np.where(np.isinf(held.high - held.low), 2.0 ** (16 if isinstance(cut, Input) else 46), unit)
-            zero = np.clip(np.nan_to_num(-held.bias / held.scale), held.low - 4 * span, held.high + 4 * span)
+            span = widths(held)
+            unit = factor * 2.0 ** np.maximum(np.ceil(np.log2(span)), -60) / _DRAWS
+            if self.spread.huge:
+                unit = np.where(is_unbounded(held), 2.0 ** (16 if isinstance(cut, Input) else 46), unit)
+            zero = np.clip(_number_of(held, centre), held.low - 4 * span, held.high + 4 * span)
         draws = self._rng.integers(-_DRAWS, _DRAWS, (ROUNDS, *cut.shape), np.int16)
         draws[0] = 0
         return np.asarray(unit * (draws + np.rint(zero / unit))).reshape(ROUNDS, -1)
@@ -119,6 +126,13 @@ class Variables:
             parts = [_evaluate(operand.term, cuts, rounds, lifts) for rounds in some]
             return operand.of(parts[0] if len(parts) == 1 else np.concatenate(parts))
 
+    def with_one_at(self, polynomial: Term, cut: Cut, value: float) -> Array:
+        """A polynomial in round 0, but with this value throughout one cut's tensor."""
+        cuts = {other: self[other] for other in cuts_before(polynomial)}
+        with np.errstate(all="ignore"):
+            cuts[cut] = np.broadcast_to(_number_of(cut.held, value), (1, *cut.shape))
+            return _evaluate(polynomial, cuts, range(1), {})
+
     def fingerprints(self, cut: Layer | OfRows) -> Fingerprints:
         """Of what decides each element: a layer's root, or what a rowwise op does not ignore."""
         if cut not in self._kept:
@@ -127,7 +141,9 @@ class Variables:
                 values = what_counts(cut, values)
             else:
                 values = values * (cut.rows >= 0) if (cut.rows < 0).any() else values
-                noise = _CANCELLED * np.nan_to_num(cut.curve.high - cut.curve.low, posinf=0)[flat_rows(cut)]
+                # A root's range says how large its terms are only if the variables span their own ranges.
+                if not self.spread.narrowed and not any(is_unbounded(source.held).any() for source in read_by(cut)):
+                    noise = _CANCELLED * np.nan_to_num(cut.curve.high - cut.curve.low, posinf=0)[flat_rows(cut)]
             self._kept[cut] = Fingerprints(values.reshape(ROUNDS, -1), noise)
         self._kept.move_to_end(cut)
         while len(self._kept) > 1 and sum(term.size for term in self._kept) * 100 > _KEPT_BYTES:
@@ -154,6 +170,10 @@ class Variables:
             at = roots[0, fixed, None]
             numbers[:, fixed] = cut.curve.at(rows[fixed], np.rint(at) if cut.curve.whole else at)[:, 0]
         return elements, np.where(rows < 0, 0, numbers)
+
+
+def _number_of(held: Scaled, value: float) -> Array:
+    return np.asarray(np.nan_to_num((value - held.bias) / held.scale))
 
 
 def _evaluate(end: Term, cuts: Mapping[Cut, Array], rounds: range, lifts: dict[Maximum, Array]) -> Array:

@@ -1,0 +1,40 @@
+"""A type that is too narrow only for sums that no sample reaches."""
+
+import numpy as np
+import pytest
+
+import mtop
+from tests.helpers import graph, run, set_label
+
+WEIGHTS = np.float32(np.random.default_rng(0).choice([-5, -3, 3, 5], (256, 2)))
+WORST = 127 * np.sign(WEIGHTS[:, :1].T)
+NARROWINGS = {
+    "float16": "narrow = Cast <to = 10> (sum) y = Cast <to = 1> (narrow)",
+    "int16": "whole = Cast <to = 6> (sum) narrow = Cast <to = 5> (whole) y = Cast <to = 1> (narrow)",
+}
+
+
+def network(tail, label):
+    model = graph(f"(float[1, 256] x) => (y) {{ sum = MatMul(x, w) {tail} }}", w=WEIGHTS)
+    for node in model.graph.node:
+        node.name = node.output[0]
+    return set_label(model, "x", label)
+
+
+@pytest.mark.parametrize("dtype", NARROWINGS)
+def test_a_type_that_may_overflow_in_one_graph_does_not_pass(dtype):
+    wide, narrow = (network(tail, "INT8") for tail in ("y = Identity(sum)", NARROWINGS[dtype]))
+    assert not np.isclose(run(wide, x=WORST)[0][0, 0], run(narrow, x=WORST)[0][0, 0], rtol=0.1)
+    report = mtop.verify(wide, narrow, np.eye(1, 256, dtype=np.float32))
+    assert (report.verdict, report.proved, report.unpaired["transformed"]) == ("inconclusive", False, ["narrow"])
+
+
+@pytest.mark.parametrize("dtype", NARROWINGS)
+def test_a_type_that_holds_every_sum_is_proved(dtype):
+    assert mtop.verify(*(network(tail, "BINARY") for tail in ("y = Identity(sum)", NARROWINGS[dtype]))).proved
+
+
+def test_float16_that_may_overflow_in_both_graphs_is_only_tested():
+    model = network(NARROWINGS["float16"], "INT8")
+    report = mtop.verify(model, model)
+    assert (report.ok, report.proved, report.tested) == (True, False, ["narrow"])
