@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from mtop.graph.part import Part
-from mtop.graph.values import dims, operand, rank, reads, reads_only_shape
+from mtop.graph.values import attribute, dims, operand, rank, reads, reads_only_shape
 from mtop.ops.fused import LAYER
 from mtop.ops.kinds import Elementwise, Join, Kind, Move, Pool, Product, Rowwise, kind_of
 from mtop.ops.kinds.broadcast import varying_axes
@@ -105,8 +105,10 @@ def _moved(node: ir.Node, index: int, axis: int | None) -> int | None:
     if (summed := summed_axes(node)) is not None:
         return _through_matrices(node, index, axis, summed)
     before, after = dims(operand(node, index)), dims(node.outputs[0])
-    if not before or after is None or reads_only_shape(node) or node.op_type == "Einsum":
+    if not before or after is None or reads_only_shape(node):
         return None
+    if node.op_type == "Einsum":
+        return _through_equation(attribute(node, "equation"), index, axis, len(before), len(after))
     if isinstance(kind, Move) and kind.perm is not None:
         return kind.perm.index(axis + len(before)) - len(before)
     if isinstance(kind, Join):
@@ -145,3 +147,16 @@ def _through_matrices(node: ir.Node, index: int, axis: int, summed: tuple[int, i
     if any(value is not None and rank(value) == 1 for value in node.inputs[:2]):
         return None
     return axis if axis < -2 else (-2, -1)[index]
+
+
+def _through_equation(equation: str, index: int, axis: int, rank_before: int, rank_after: int) -> int:
+    def names(term: str, size: int) -> list[str | int]:
+        """An ellipsis stands for axes that are numbered from its end."""
+        first, _, last = term.partition("...")
+        return [*first, *range(len(first + last) - size, 0), *last]
+
+    terms, arrow, result = equation.replace(" ", "").partition("->")
+    if not arrow:
+        result = "..." + "".join(sorted(letter for letter in terms if letter.isalpha() and terms.count(letter) == 1))
+    name, kept = names(terms.split(",")[index], rank_before)[axis], names(result, rank_after)
+    return kept.index(name) - rank_after if name in kept else GONE

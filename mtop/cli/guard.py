@@ -63,12 +63,12 @@ def _check(models: list[str], arrays: list[str], results: list[str], new_models:
 
 def _needed(models: list[str], arrays: list[str], in_place: bool) -> Iterator[tuple[str | Path, str]]:
     """Each file that must stay, and what to call it."""
-    from mtop.graph.sources import companions
+    from mtop.graph.sources import CHECKPOINTS, companions
 
     for path in arrays if in_place else (*arrays, *models):
         yield path, f"the input {path}"
     for given in map(Path, models):
-        in_folder = sorted((*given.glob("*.onnx"), *given.glob("intermediate_models/*.onnx")))
+        in_folder = sorted((*given.glob("*.onnx"), *given.glob(f"{CHECKPOINTS}/*.onnx")))
         for model in in_folder if os.path.isdir(given) else [given]:
             for file in companions(model):
                 yield file, f"{file}, which is part of the model {model}"

@@ -8,8 +8,9 @@ from typing import Any
 
 from mtop.graph.load import private_proto
 from mtop.graph.save import save
+from mtop.graph.sources import CHECKPOINTS
 from mtop.kernels.base import MtopError, about
-from mtop.verification.builds import CHECKPOINTS, PARENT, stages
+from mtop.verification.builds import PARENT, stages
 
 _BEGUN = "_mtop_has_begun"  # an attribute that marks the configuration of a build under way
 _DEFAULT_FIRST_STEP = "step_qonnx_to_finn"

@@ -11,6 +11,7 @@ from mtop.graph.load import TEXT_SUFFIX, data_folders, data_location, parse, ten
 from mtop.graph.partitions import child_files
 from mtop.kernels.base import MtopError
 
+CHECKPOINTS = "intermediate_models"  # the folder of a FINN build's steps
 _IR_VERSION_TAG = b"\x08"  # a model's first byte
 
 

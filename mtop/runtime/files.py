@@ -140,6 +140,10 @@ def _text_rows(path: Path) -> Array:
             raise MtopError(f"line {number}: {cause}; a {path.suffix} file must be {form} between numbers") from error
     if not rows.size:
         raise MtopError("it holds no numbers")
+    # Two columns are let through, since 0,1 is also a one-hot label.
+    if delimiter and len(rows) > 1 and rows.shape[1] > 2 and np.array_equal(rows[0], np.arange(rows.shape[1])):
+        advice = "remove it, or if it is a sample, save the file as .dat or .npy"
+        raise MtopError(f"its first row is 0,1,2,..., like the header that pandas writes; {advice}")
     return rows
 
 

@@ -12,10 +12,11 @@ import onnx
 from mtop.graph.datatypes import integer_range
 from mtop.graph.load import ModelLike, private_proto, source_name, unwrap
 from mtop.graph.partitions import PARTITIONS, partitions_of
+from mtop.graph.sources import CHECKPOINTS
 from mtop.kernels.base import MtopError, about
 from mtop.ops.multithreshold import MULTITHRESHOLD
 
-PARENT, CHECKPOINTS = "dataflow_parent.onnx", "intermediate_models"
+PARENT = "dataflow_parent.onnx"
 # FINN names its files after these steps. Those that a release lacks do not disturb the others' order.
 _WHOLE_STEPS = (
     *("qonnx_to_finn", "tidy_up", "streamline", "convert_to_hw", "convert_to_hls"),

@@ -49,6 +49,7 @@ def test_other_spellings(tmp_path, name, data):
         ("x.csv", b"a,b\n1,2\n", "line 1: could not convert string 'a' to float64, column 1; a .csv file must"),
         ("x.csv", b" \n\n1,2\n3,\n5,6\n", "line 4: could not convert string '' to float64, column 2;"),
         ("x.csv", b"1,2\n#N/A,4\n", "line 2: could not convert string '#N/A'"),
+        ("x.csv", b"0,1,2,3,4,5\n.5,.5,.5,.5,.5,.5\n", "like the header that pandas writes"),
         ("x.csv", b"1,5;2,5\n", "line 1: could not convert string '5;2'"),
         ("x.dat", b"1 2\n\n3\n4 5\n", "line 3: the number of columns changed from 2 to 1; a .dat file"),
         ("x.txt", b"1,2\n", "spaces between numbers"),

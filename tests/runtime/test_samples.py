@@ -22,6 +22,8 @@ SHARED = {
     "weights": ("K,M", "y = MatMul(x, w)", (4, 2), lambda x, w: x @ w),
     "transposed weights": ("M,K", "t = Transpose(w) y = MatMul(x, t)", (3, 4), lambda x, w: x @ w.T),
     "Gemm's weights": ("M,K", "y = Gemm <transB = 1> (x, w)", (3, 4), lambda x, w: x @ w.T),
+    "Einsum's weights": ("K,M", 'y = Einsum <equation = "nk, km -> nm"> (x, w)', (4, 2), lambda x, w: x @ w),
+    "an implicit Einsum's": ("K,M", 'y = Einsum <equation = "...k,km"> (x, w)', (4, 2), lambda x, w: x @ w),
     "thresholds": ("C,T", "y = q.MultiThreshold(x, w)", (4, 2), definition),
     "reduced": ("K,4", "m = ReduceMax <axes = [0]> (w) y = Add(x, m)", (3, 4), lambda x, w: x + w.max(0)),
 }
@@ -71,6 +73,8 @@ OUTPUTS = {
     "y = ReduceMax <axes = [0], keepdims = 0> (x)": lambda x: x.max(1),
     "t = Transpose(x) y = Neg(t)": lambda x: -x.transpose(0, 2, 1),
     "t = Transpose(x) u = Neg(t) y = Transpose(u)": lambda x: -x.reshape(-1, 3),
+    'y = Einsum <equation = "nk->kn"> (x)': lambda x: x.transpose(0, 2, 1),
+    'y = Einsum <equation = "...k->..."> (x)': lambda x: x.sum(2).ravel(),
     "y = Neg(c)": lambda x: -np.ones((len(x), 3), F),
 }
 
