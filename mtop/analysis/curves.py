@@ -19,6 +19,8 @@ from mtop.kernels.base import Array, DType
 from mtop.kernels.process import cached
 from mtop.ops.kinds import Elementwise, elementwise
 
+_FAR = 2.0**24
+_MOST_CANCELLED = 2.0**16  # times a result: an offset that is larger still excuses no more rounding
 _MOST_ROW_JUMPS = 1 << 20  # a row is compared in one piece
 _MOST_PLAIN_POINTS = 1 << 20  # to tabulate a curve that is no step function
 
@@ -112,7 +114,8 @@ class Curve:
         with np.errstate(all="ignore"):
             ends = self.start_at(rows, low), self.start_at(rows, high)
             exact = (low == high) & (self.exact and self.whole)
-            size = finite_size(*ends) + np.abs(self._offset[rows, None])
+            size = finite_size(*ends)
+            size = size + np.minimum(np.abs(self._offset[rows, None]), _MOST_CANCELLED * (1 + size))
             slack = self._unit(self._start.dtype) * rounds * size + np.abs(self._gain[rows, None]) * noise
             spans = [Span(widened((np.minimum(*ends), np.maximum(*ends)), slack, exact), exact)]
             is_tie = unknown = np.zeros(low.shape, bool)
@@ -157,7 +160,16 @@ class Curve:
     @cached
     def directions(self) -> Array:
         """For each row: -1 if it ends lower than it starts, else 1."""
+        return self._directions_between(self.ends)
+
+    @property
+    def trends(self) -> Array:
+        """The same, but a constant row goes by what it does beyond its range, as in a graph that knows a looser one."""
         first, last = self.at(self.rows, self.ends).T
+        return np.where(first == last, self._directions_between(self.ends + np.array([-_FAR, _FAR])), self.directions)
+
+    def _directions_between(self, ends: Array) -> Array:
+        first, last = self.at(self.rows, ends).T
         return np.where(last < first, -1.0, 1.0)
 
     @cached

@@ -19,6 +19,7 @@ from mtop.ops.kinds.steps import LOOKUP, THRESHOLDS
 from mtop.ops.multithreshold import ThresholdNode
 
 _APPROXIMATION = 2.0**-18  # how far onnxruntime's Sigmoid, Erf and the like may be off
+_LARGEST_FILL = 2.0**12  # of real numbers, which are counted from it, and would lose their digits
 _LONGEST_JOIN = 1 << 20  # that is described element by element
 
 
@@ -262,7 +263,7 @@ def _picked(choices: Sequence[Scaled | Array], low: Array, high: Array, nan: boo
 def _move(facts: Facts, move: Move, y: ir.Value) -> Scaled | None:
     x = facts[move.x]
     if move.fill is not None:
-        if not math.isfinite(move.fill):
+        if not abs(move.fill) < (math.inf if x.whole else _LARGEST_FILL):
             return None
         x = x.rebased(move.fill)
     carried = [move.carry(array, y) for array in x.arrays]

@@ -72,7 +72,7 @@ class Trace:
         curve, own = self.plan(np.ones(()), np.zeros(()), gives_whole=False, rows=compressed(first))
         if not curve.is_monotonic:
             return None
-        signs = compressed(curve.directions[own] * (1 if pool.takes == "max" else -1))
+        signs = compressed(curve.trends[own] * (1 if pool.takes == "max" else -1))
         windows = np.where(first[..., None] == ELSEWHERE, 0, windows).astype(np.int32)
         y = pool.node.outputs[0]
         root = Maximum(y, self.root.held, first.shape, [Operand(self.root)], pool, lambda: windows, signs)

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from mtop.graph.values import static_shape
 from mtop.kernels.base import Array
-from mtop.ops.kinds import Elementwise, Rowwise, kind_of
+from mtop.ops.kinds import Elementwise, Move, Rowwise, kind_of
 from mtop.runtime.samples import squeezed
 from mtop.verification.subject import Ending
 
@@ -23,8 +23,11 @@ def _does_the_same(a: Rowwise, b: Rowwise) -> bool:
 
 
 def _is_rising_curve(value: ir.Value) -> bool:
+    """Behind any moves and straight lines. A softmax counts as one."""
     kind = kind_of(value.producer())
-    return isinstance(kind, Elementwise) and kind.keeps_order
+    while isinstance(kind, Move) or (isinstance(kind, Elementwise) and kind.line is not None):
+        kind = kind_of((kind.x if isinstance(kind, Move) else kind.data[0]).producer())
+    return kind.keeps_order if isinstance(kind, Elementwise) else isinstance(kind, Rowwise) and "softmax" in kind.does
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from mtop.runtime.samples import squeezed
 
 # Of each value, and of the output's size. Reordered float32 stays well inside; a 0.1% error does not.
 _RELATIVE, _OF_SIZE = 2e-4, 5e-5
+_LEAST_MASK, _MASK_RATIO = 2.0**13, 2.0**6  # a mask's size, and how many times any other value's that is
 
 
 class Mismatch(NamedTuple):
@@ -27,7 +28,11 @@ class Mismatch(NamedTuple):
 
 def _magnitudes(stack: Array) -> Array:
     flat = np.abs(stack.reshape(len(stack), -1).astype(np.float64))
-    return np.where(flat < np.inf, flat, 0)
+    flat = np.where(flat < np.inf, flat, 0)
+    masked = stack.reshape(flat.shape) <= -_LEAST_MASK
+    if masked.any() and flat[masked].min() > _MASK_RATIO * flat[~masked].max(initial=0) > 0:
+        flat[masked] = 0  # where a mask is off, it does not round
+    return flat
 
 
 def _middle(magnitudes: Array) -> float:

@@ -1,7 +1,6 @@
 """Verify one graph against a reference: prove, sample, conclude."""
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -18,12 +17,11 @@ from mtop.runtime.network import Network
 from mtop.verification.binding import Binding, for_inputs
 from mtop.verification.endings import Ends
 from mtop.verification.outputs import Tolerance
-from mtop.verification.proof.balance import balanced_spreads
-from mtop.verification.proof.findings import Findings, inputs_as_pairings, with_lone_layers_bypassed
+from mtop.verification.proof.findings import Findings, inputs_as_pairings
 from mtop.verification.proof.fingerprints import ROUNDS
-from mtop.verification.proof.lessons import lessons_of
 from mtop.verification.proof.matching import Pairing
 from mtop.verification.proof.outputs import prove_output
+from mtop.verification.proof.passes import prove
 from mtop.verification.proof.prover import Lesson, Proof
 from mtop.verification.proof.suspects import without_suspects
 from mtop.verification.proof.variables import Spread
@@ -33,8 +31,6 @@ from mtop.verification.runs import Run, Runner
 from mtop.verification.sampling import Sampler, Tally
 from mtop.verification.subject import Subject
 from mtop.verification.verdict import Evidence, conclude
-
-_MOST_RETRIES = 12
 
 
 class _Pair:
@@ -88,31 +84,6 @@ class _Pair:
             proof, self.ends, [prove_output(original.side, proof.side, ends, allowed[1]) for ends, allowed in outputs]
         )
 
-    def _learn(self, spread: Spread) -> tuple[Findings, list[Lesson]]:
-        lessons: list[Lesson] = []
-        findings = self._attempt(lessons, spread)
-        for _ in range(_MOST_RETRIES):
-            if findings.proved or not (more := list(lessons_of(findings.proof))):
-                break
-            lessons += more
-            findings = self._attempt(lessons, spread)
-        return findings, lessons
-
-    def _prove(self) -> tuple[Findings, Findings]:
-        """With lone layers bypassed where that helps, and with none."""
-        spread = Spread()
-        findings, lessons = self._learn(spread)
-        for balanced in () if findings.has_fault else balanced_spreads(findings.proof):
-            again, learned = self._learn(balanced)
-            if again.has_fault or (findings.proved and not again.proved):
-                findings, lessons, spread = again, learned, balanced
-            if findings.has_fault:
-                break
-        if findings.proved and (self.a.mixes_unbounded or self.b.mixes_unbounded):
-            findings = dataclasses.replace(findings, fails_when_large=not self._learn(Spread(huge=True))[0].proved)
-            return findings, findings
-        return with_lone_layers_bypassed(findings, functools.partial(self._attempt, lessons, spread)), findings
-
     def _sample(self, sampler: Sampler) -> Tally:
         reference, options = self.reference, self.reference.options
         source, size = reference.source, reference.chunk if self.runner.stackable else 1
@@ -130,7 +101,7 @@ class _Pair:
 
     def report(self) -> Report:
         with on_generated_inputs(self.reference.generated is not None):
-            findings, plain = self._prove()
+            findings, plain = prove(self._attempt)
         if findings.proved and not self.reference.options.keeps_runs:
             findings.proof.release()
         report = self._judge(findings)
@@ -144,10 +115,8 @@ class _Pair:
         if self.reference.generated and not self.reference.options.samples:
             return False
         with contextlib.suppress(MtopError):  # the model may run only on real inputs
-            return (
-                _Pair(self.reference.with_default_samples, self.b, self.bindings)._judge(findings).verdict
-                == "different"
-            )
+            other = _Pair(self.reference.with_default_samples, self.b, self.bindings)
+            return other._judge(findings).verdict == "different"
         return False
 
     def _judge(self, findings: Findings) -> Report:
@@ -189,12 +158,9 @@ def verify_pair(reference: Reference, network: Network, bindings: Sequence[Bindi
             report = second if is_clearer or second.proved else report
         # One graph may have a chain in one piece that something in the other, such as padding, cuts in two.
         is_open = not report.proved and report.verdict != "different"
-        if (
-            is_open
-            and (reference.subject.fuses_bends or subject.fuses_bends)
-            and (third := in_form(Form.UNFUSED)).proved
-        ):
-            return third
+        if is_open and (reference.subject.fuses_bends or subject.fuses_bends):
+            third = in_form(Form.UNFUSED)
+            report = third if third.proved else report
         return report
 
 

@@ -12,8 +12,8 @@ from mtop.analysis.scaled import Scaled, roundoff
 from mtop.analysis.terms import Cut, Input, Layer, Maximum, Multiplied, Opaque, Term, is_cut, pull_back, upstream
 from mtop.graph.datatypes import integer_range
 from mtop.graph.part import Part
-from mtop.graph.values import dtype_of, is_numeric, name_of
-from mtop.kernels.base import Array, MtopError, about
+from mtop.graph.values import dims, dtype_of, is_numeric, name_of
+from mtop.kernels.base import Array, DType, MtopError, about
 from mtop.kernels.process import cached
 from mtop.ops import multithreshold, quantizers
 from mtop.ops.kinds import Elementwise, Rowwise, elementwise, kind_of, only_reshapes
@@ -22,6 +22,7 @@ from mtop.runtime.program import Program
 from mtop.runtime.sizes import refuse_huge_tensors
 
 _FLOAT32_ROUNDOFF = 2.0**-24
+_MASK_DISTANCE = 2.0**8  # times the width of a range
 _WIDEST_RANGE = 2.0**30  # past which an element's bounds count as none
 
 
@@ -54,15 +55,22 @@ class Ending(NamedTuple):
 
 def _rowwise_before(value: ir.Value) -> Rowwise | None:
     """Through reshapes, and casts that lose nothing."""
+    largest_label = math.inf
     while (node := value.producer()) is not None and value.const_value is None:
         kind = kind_of(node)
         if isinstance(kind, Rowwise):
-            return kind if value is kind.y else None
+            length = math.prod((dims(kind.x) or ())[axis] or math.inf for axis in kind.axes)
+            return kind if value is kind.y and length - 1 <= largest_label else None
         is_cast = isinstance(kind, Elementwise) and kind.function is elementwise.CONVERT
         if not (only_reshapes(node) or (is_cast and dtype_of(node.inputs[0]).kind != "f")):  # type: ignore[arg-type]
             return None
+        largest_label = min(largest_label, _largest_count(dtype_of(value)) if is_cast else math.inf)
         value = node.inputs[0]  # type: ignore[assignment]
     return None
+
+
+def _largest_count(dtype: DType) -> float:
+    return 2.0 ** (np.finfo(dtype).nmant + 1) if dtype.kind == "f" else Scaled.of_dtype(dtype).span[1]
 
 
 def assumption(value: ir.Value, label: str | None) -> Scaled:
@@ -142,6 +150,10 @@ class Subject:
         return False
 
     @cached
+    def has_masked_maximum(self) -> bool:
+        return any(isinstance(term, Maximum) and is_masked(term) for term in upstream(self.polynomials))
+
+    @cached
     def _live(self) -> dict[Term, Array]:
         ends: dict[Term, Array] = {}
         for value in self.network.outputs:
@@ -163,6 +175,24 @@ class Subject:
 def is_unbounded(held: Scaled) -> Array:
     with np.errstate(invalid="ignore"):
         return np.asarray(~(held.high - held.low <= _WIDEST_RANGE))
+
+
+def widths(held: Scaled) -> Array:
+    """Of each element's range, and 1 where it is unbounded or constant."""
+    with np.errstate(invalid="ignore"):
+        return np.where(is_unbounded(held) | (held.high <= held.low), 1, held.high - held.low)
+
+
+def mask_distance(maximum: Maximum) -> float:
+    """How far behind another a tap must start to count as masked."""
+    term, factor, _ = maximum.operands[0]
+    return float(_MASK_DISTANCE * (np.abs(factor) * widths(term.held)).max()) or math.inf
+
+
+def is_masked(maximum: Maximum) -> bool:
+    term, factor, offset = maximum.operands[0]
+    with np.errstate(all="ignore"):
+        return bool(np.ptp(factor * np.clip(0, term.held.low, term.held.high) + offset) > mask_distance(maximum))
 
 
 def cuts_before(*terms: Term) -> list[Cut]:

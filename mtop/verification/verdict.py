@@ -24,7 +24,7 @@ from mtop.verification.proof.findings import Departure, Findings
 from mtop.verification.proof.matching import Pairing, Status, is_elementwise
 from mtop.verification.report import Difference, Output, Report
 from mtop.verification.sampling import Flip, Sampler, Tally
-from mtop.verification.subject import Levels, flat_rows, has_numbered_levels, quantizes
+from mtop.verification.subject import Levels, flat_rows, has_numbered_levels, quantizes, read_by
 
 
 @dataclass
@@ -233,6 +233,8 @@ class _Judge:
         pairing = flip.pairing
         if pairing.status == Status.OTHER_ROOT:
             return self._difference(flip, self._why_roots_differ(pairing, flip.place))
+        if why := self._why_chains_differ(pairing):
+            return self._difference(flip, why)
         siblings = [found for found in self._findings.proof.pairings if (found.a, found.b) == (pairing.a, pairing.b)]
         # At a border a wrong weight may meet only padding, so that the sum seems merely shifted.
         channel = pairing.channels(np.array([flip.place]))
@@ -240,6 +242,17 @@ class _Judge:
             if len(places := np.flatnonzero(other.channels(np.arange(len(other.ours))) == channel)):
                 return self._difference(flip, self._why_roots_differ(other, int(places[len(places) // 2])))
         return self._difference(flip, why_levels_differ(flip, siblings, self._pairings))
+
+    def _why_chains_differ(self, pairing: Pairing) -> Cause | None:
+        """A layer that lost a branch may have become one chain with the layer before it."""
+        assert isinstance(pairing.a, terms.Layer) and isinstance(pairing.b, terms.Layer)
+        ours, theirs = (sum(op.function.quantizes for op in cut.curve.ops) for cut in (pairing.a, pairing.b))
+        later = (cut for cut in self._findings.a.cuts if cut in self._findings.unpaired and quantizes(cut))
+        lost = next((cut for cut in later if pairing.a in read_by(cut)), None)
+        if theirs <= ours or lost is None:
+            return None
+        text = f"{pairing.b.name} depends on the sum of {pairing.a.name} alone"
+        return Cause("wiring", f"{text}, and no layer has the sum of the original's {lost.name}")
 
     def _why_roots_differ(self, pairing: Pairing, index: int) -> Cause:
         ours = Element.of(pairing.a.operands[0], int(pairing.ours[index]))

@@ -28,13 +28,16 @@ def pairs():
     halves = net(f"p = Relu(fc) n = Neg(fc) m = Relu(n) both = Concat <axis = 1> (p, m) {TAIL}", w=np.vstack([W, -W]))
     yield "both halves of a sum", halves, net(f"both = Identity(fc) {TAIL}")
     levels = "a = q.MultiThreshold(fc, t)"
-    ranked = net(f"{levels} y = ArgMax <axis = 1> (a)")
-    for op in ("Sigmoid", "LeakyRelu"):
-        yield (
-            f"{op} before a ranking",
-            ranked.but("y = ArgMax <axis = 1> (a)", f"z = {op}(a) y = ArgMax <axis = 1> (z)"),
-            ranked,
-        )
+    ranked = net("a = q.MultiThreshold <out_bias = -4.0> (fc, t) z = Identity(a) y = ArgMax <axis = 1> (z)")
+    for op in ("Sigmoid", "LeakyRelu", "Softmax"):
+        curved = ranked.but("z = Identity(a)", f"curve = {op}(a) z = Flatten(curve)")
+        yield f"{op} before a ranking", curved, ranked
+    wide = net("n = Cast <to = 3> (x) s = MatMulInteger(n, bytes) y = Cast <to = 1> (s)", bytes=np.int8(V))
+    yield (
+        "an idle Clip behind an unknown op",
+        wide.but("y = Cast <to = 1> (s)", "f = Cast <to = 1> (s) y = Min(f, top)", top=1e3),
+        wide,
+    )
     planes = """h = Div(a, two) high = Floor(h) twice = Mul(high, two) low = Sub(a, twice)
         both = Concat <axis = 1> (high, low)"""
     yield (

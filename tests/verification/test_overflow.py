@@ -38,3 +38,24 @@ def test_float16_that_may_overflow_in_both_graphs_is_only_tested():
     model = network(NARROWINGS["float16"], "INT8")
     report = mtop.verify(model, model)
     assert (report.ok, report.proved, report.tested) == (True, False, ["narrow"])
+
+
+@pytest.mark.parametrize(("classes", "passes"), [(256, True), (257, False)])
+def test_a_label_in_a_byte(classes, passes):
+    plain, narrowed = (
+        graph(f"(float[1, {classes}] x) => (y) {{ label = ArgMax <axis = 1> (x) y = Cast <to = {to}> (label) }}")
+        for to in (7, 2)
+    )
+    report = mtop.verify(plain, narrowed, np.eye(2, classes, dtype=np.float32))
+    assert (report.ok, report.proved) == (passes, passes), str(report)
+
+
+def test_float16_behind_a_float_input_of_one_graph_is_only_tested():
+    tail = "y = q.MultiThreshold(same, t)"
+    wide, narrow = (
+        graph(f"(float[1, 4] x) => (y) {{ h = Cast <to = {to}> (x) same = Cast <to = 1> (h) {tail} }}", t=[[0, 1e5]])
+        for to in (1, 10)
+    )
+    large = np.full((1, 4), 8e4, np.float32)
+    assert (run(wide, x=large)[0] != run(narrow, x=large)[0]).all()
+    assert not mtop.verify(wide, narrow, np.ones((1, 4), np.float32)).proved

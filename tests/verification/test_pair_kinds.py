@@ -114,6 +114,14 @@ def residuals():
     wrong = net.but("(sum, t)", "(sum, t2)", t2=plus(T, (2, 6)))
     fault("a threshold after a residual", net, wrong, "act", "threshold", "threshold 6 of channel 2", channel=2)
 
+    direct = net.but(
+        "back = MatMul(inner, w)",
+        "p = MatMul(inner, w) back = q.MultiThreshold(p, t)",
+        "(back, right)",
+        "(back, inner)",
+    )
+    fault("a shortcut that is lost", direct, direct.but("Add(back, inner)", "Identity(back)"), "act", "wiring")
+
     quant = net.but("act = q.MultiThreshold(sum, t)", f"n = {UNSIGNED}(sum, four, zero, four) act = Div(n, four)")
     table = net.but("(sum, t)", "(sum, t2)", t2=even_thresholds(0, 15, 4))
     rewrite("ties after a residual, to even", quant, table)
@@ -398,6 +406,15 @@ def magnitudes():
         rewrite(f"a scale folded beside a {dtype} mask", net, net.but(v=V * F(0.113), gain=1))
         fault(f"a scale beside a {dtype} mask", net, net.but(gain=0.114), "y", None)
         fault(f"a weight beside a {dtype} mask", net, net.but(v=plus(V, (2, 3))), "y", "weights")
+    causal = Net(
+        "float[1,4,6] x, int64[1,1,4] mask",
+        body.replace("hidden = Sub(one, seen)", "both = Mul(seen, earlier) hidden = Sub(one, both)"),
+        gain=0.113,
+        huge=np.finfo(F).min,
+        earlier=F(np.tri(4)),
+    )
+    rewrite("a scale folded beside two masks", causal, causal.but(v=V * F(0.113), gain=1))
+    fault("a weight beside two masks", causal, causal.but(v=plus(V, (2, 3))), "y", "weights")
     shifted = net.but("y = MatMul(soft, a)", "value = Add(a, c) y = MatMul(soft, value)", c=V[0] / 3)
     rewrite(
         "a bias moved past a softmax",
@@ -407,6 +424,26 @@ def magnitudes():
     normal = CHAIN.but("last = MatMul(act", "n = LayerNormalization(act, g) last = MatMul(n", g=[1] * 6)
     normal.opset = 17
     rewrite("weights centred behind a normalization", normal, normal.but(l=LAST - LAST.mean(axis=0)))
+
+
+def masks():
+    body = "fc = MatMul(x, v) s = Add(fc, c) penalty = Where(mask, zero, huge) y = Add(s, penalty)"
+    for huge in (-1e9, np.finfo(F).min):
+        net = Net("float[1,6] x, bool[1,6] mask", body, "INT4", v=V * F(0.037), c=[0] * 6, huge=huge)
+        biased = net.but(c=[0, 0.5, 0, 0, 0, 0])
+        rewrite(
+            f"a mask of {huge:.0e} added first",
+            net,
+            net.but("Add(fc, c)", "Sum(c, fc)", "(s, penalty)", "(penalty, s)"),
+        )
+        fault(f"a bias beside a mask of {huge:.0e}", net, biased, "y", "bias")
+        levels = "y = Add(s, penalty)", "m = Add(s, penalty) y = q.MultiThreshold(m, row)"
+        pair = (one.but(*levels, row=[[0.71]]) for one in (net, biased))
+        fault(f"a bias before a threshold and a mask of {huge:.0e}", *pair, "y", None, channel=1)
+
+    body = "wide = Pad(x, pads, huge) pool = MaxPool <kernel_shape = [3, 3]> (wide) y = q.MultiThreshold(pool, t)"
+    padded = Net(IMAGE, body, pads=np.int64([0, 0, 1, 1] * 2), huge=-1e9, t=[[0, 50]])
+    fault("a threshold behind huge padding", padded, padded.but(t=[[0, 70]]), "y", "threshold")
 
 
 def cut_chains():
@@ -547,6 +584,7 @@ for family in (
     filters,
     sizes,
     magnitudes,
+    masks,
     cut_chains,
     endings,
     inputs,
@@ -641,3 +679,13 @@ def test_a_pool_of_constants_is_their_true_maximum():
 def test_the_report_says_if_an_appended_ranking_takes_the_smallest():
     least = CHAIN.but("y = Add(scaled, b)", "scores = Add(scaled, b) y = ArgMin <axis = 1> (scores)")
     assert mtop.verify(CHAIN.model(), least.model()).changes == ["output 'y' now ranks the scores, smallest first"]
+
+
+@pytest.mark.parametrize("mask", [-1e9, np.finfo(F).min, -np.inf])
+def test_a_masked_tap_cannot_hide_a_fault_behind_a_maximum(mask):
+    body = "fc = MatMul(x, l) s = Add(fc, b) best = ReduceMax <axes = [1]> (s) y = q.MultiThreshold(best, t)"
+    net = Net("float[1,6] x", body, "INT4", b=[0, 3, 0, mask], t=[[60]])
+    for wrong in (net.but(b=[3, 0, 0, mask]), net.but(t=[[61]])):
+        assert not mtop.verify(net.model(), wrong.model(), np.zeros((1, 6), F)).ok
+    shifted = mtop.verify(net.model(), net.but(b=[1, 4, 1, mask], t=[[61]]).model())
+    assert [layer.status for layer in shifted.layers] == ["proved"]

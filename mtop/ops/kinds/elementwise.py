@@ -214,7 +214,12 @@ BATCH_NORM = Function("batch norm", _batch_norm, _batch_norm_line, as_numpy=Fals
 CLAMP = Function("clamp", lambda x, low, high: np.minimum(np.maximum(x, low), high), picks=True, homogeneous=True)
 CHOOSE = Function("choose", lambda condition, a, b: np.where(condition != 0, a, b))
 _LEAKY = Function(
-    "leaky", _leaky, turns=lambda _, slope: (np.where(slope < 0, 0, np.nan),), homogeneous=True, plateaus=(0,)
+    "leaky",
+    _leaky,
+    turns=lambda _, slope: (np.where(slope < 0, 0, np.nan),),
+    homogeneous=True,
+    rises=True,
+    plateaus=(0,),
 )
 _GELUS = {
     "none": _smooth("gelu", lambda x: _vanishing(x, (1 + _erf(x / math.sqrt(2))) / 2), -0.7517915246935645),

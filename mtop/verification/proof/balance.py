@@ -6,61 +6,91 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mtop.analysis.terms import Cut, Term, is_cut, pull_back
-from mtop.verification.proof.matching import ROUNDED_CONSTANTS, Side
+from mtop.analysis.terms import Cut, Operand, Term, is_cut, pull_back
+from mtop.verification.proof.matching import ROUNDED_CONSTANTS
 from mtop.verification.proof.prover import Outcome, Proof
-from mtop.verification.proof.variables import Narrowing, Spread, widths
-from mtop.verification.subject import cuts_before
+from mtop.verification.proof.variables import Narrowing, Spread
+from mtop.verification.subject import cuts_before, widths
 
 _LIKE_SIZES = 64  # how many times as large one term of a sum may be as another
 _RESOLVED_RANGE = 2.0**24  # of an integer sum, in which a fingerprint shows every unit
+_SWAMPING, _BLINDING = 2.0**10, 2.0**26
 _NEGLIGIBLE = 2.0**-12  # a term this small, beside one that it is a rounding of, counts as that
 
 
 class _Uneven(NamedTuple):
     """A polynomial with terms of unlike sizes, by the original's cuts whose variables it reads."""
 
+    root: Term
+    in_original: bool
     sizes: dict[Cut, float]
-    centres: dict[Cut, float]
+
+    def is_swamped(self, proof: Proof, ratio: float) -> bool:
+        """Whether every element starts from a value that is so many times its smallest term."""
+        side = proof.original.side if self.in_original else proof.side
+        with np.errstate(all="ignore"):
+            origins = side.variables.of(Operand(self.root, self.root.held.scale, self.root.held.bias))[0]
+        return not (np.abs(origins) < ratio * min(self.sizes.values())).any()
 
 
-def balanced_spreads(proof: Proof) -> Iterator[Spread]:
-    """As few as give each uneven polynomial of either graph one in which all its terms are of like size."""
+class Balance(NamedTuple):
+    """A way to draw the variables in which some uneven polynomials have terms of like size."""
+
+    narrowed: dict[Term, Narrowing]
+    polynomials: list[_Uneven]
+
+    @property
+    def spread(self) -> Spread:
+        return Spread(narrowed=self.narrowed)
+
+    def recentred(self, proof: Proof) -> "Balance | None":
+        """A mask's term vanishes at 0 or at 1. If a proof with this spread shows that 0 is wrong, one that tries 1."""
+        swamped = [one for one in self.polynomials if one.is_swamped(proof, _SWAMPING)]
+        masks = {cut for one in swamped for cut in one.sizes if self.narrowed[cut].factor < 1 / _SWAMPING}
+        moved: dict[Term, Narrowing] = {cut: self.narrowed[cut]._replace(centre=1.0) for cut in masks}
+        return self._replace(narrowed={**self.narrowed, **moved}) if moved else None
+
+    def is_blind(self, proof: Proof) -> bool:
+        """Whether float64 had no digits left for the small terms."""
+        return any(one.is_swamped(proof, _BLINDING) for one in self.polynomials)
+
+
+def balances(proof: Proof) -> Iterator[Balance]:
+    """As few as cover each uneven polynomial of either graph."""
     pending = [
-        found
+        _Uneven(root, walk is proof.original, sizes)
         for walk in (proof.original, proof)
         for root in dict.fromkeys(walk.side.subject.polynomials)
-        if (found := _uneven(walk.side, root, walk.outcomes))
+        if (sizes := _uneven_sizes(root, walk.outcomes))
     ]
     while pending:
-        chosen, later = dict[Term, Narrowing](), []
+        balance, later = Balance({}, []), []
         for one in pending:
-            sizes = {cut: size * chosen.get(cut, Narrowing()).factor for cut, size in one.sizes.items()}
+            sizes = {cut: size * balance.narrowed.get(cut, Narrowing()).factor for cut, size in one.sizes.items()}
             least = min(sizes.values())
-            if any(size > _LIKE_SIZES * least for cut, size in sizes.items() if cut in chosen):
+            if any(size > _LIKE_SIZES * least for cut, size in sizes.items() if cut in balance.narrowed):
                 later.append(one)
                 continue
+            balance.polynomials.append(one)
             for cut, size in sizes.items():
-                chosen.setdefault(cut, Narrowing(2.0 ** round(math.log2(least / size)), one.centres[cut]))
-        yield Spread(narrowed=chosen)
+                balance.narrowed.setdefault(cut, Narrowing(2.0 ** round(math.log2(least / size))))
+        yield balance
         pending = later
 
 
-def _uneven(side: Side, root: Term, outcomes: Mapping[Cut, Outcome]) -> _Uneven | None:
+def _uneven_sizes(root: Term, outcomes: Mapping[Cut, Outcome]) -> dict[Cut, float]:
+    """Empty if they are alike."""
     cuts = cuts_before(root)
     if len(cuts) < 2 or (root.held.whole and (root.held.high - root.held.low).max() < _RESOLVED_RANGE):
-        return None
+        return {}
     sizes = _sizes(root, cuts)
     largest = max(sizes.values(), default=0.0)
-    sizes = {cut: size for cut, size in sizes.items() if size > min(_NEGLIGIBLE, ROUNDED_CONSTANTS * largest)}
-    if not sizes or largest <= _LIKE_SIZES * min(sizes.values()):
-        return None
-    found = _Uneven({}, {})
-    for cut in sorted(sizes, key=sizes.__getitem__):
-        centre = _quietest_value(side, root, cut) if sizes[cut] > _LIKE_SIZES * min(sizes.values()) else 0.0
-        for source in outcomes[cut].stands_for:
-            found.sizes[source], found.centres[source] = sizes[cut], centre
-    return found if found.sizes else None
+    counted = sorted(
+        (cut for cut in sizes if sizes[cut] > min(_NEGLIGIBLE, ROUNDED_CONSTANTS * largest)), key=sizes.__getitem__
+    )
+    if not counted or largest <= _LIKE_SIZES * sizes[counted[0]]:
+        return {}
+    return {source: sizes[cut] for cut in counted for source in outcomes[cut].stands_for}
 
 
 def _sizes(root: Term, cuts: list[Cut]) -> dict[Cut, float]:
@@ -70,8 +100,3 @@ def _sizes(root: Term, cuts: list[Cut]) -> dict[Cut, float]:
         weights = pull_back({root: signs * root.held.scale}, False, is_cut)
         sizes = {cut: float(np.linalg.norm(weights[cut] * widths(cut.held))) / math.sqrt(root.size) for cut in cuts}
     return {cut: size for cut, size in sizes.items() if math.isfinite(size)}
-
-
-def _quietest_value(side: Side, root: Term, cut: Cut) -> float:
-    """A mask's term vanishes at 0 or at 1. Elsewhere, float64 has no digits left for the others."""
-    return min((0.0, 1.0), key=lambda value: float(np.abs(side.variables.with_one_at(root, cut, value)).max()))

@@ -16,7 +16,7 @@ from mtop.verification.proof.matching import Pairing, Status, is_elementwise, to
 from mtop.verification.proof.outputs import OutputProof
 from mtop.verification.proof.prover import Proof
 from mtop.verification.proof.variables import Lines, probes_of
-from mtop.verification.subject import Subject, cuts_before, flat_rows, quantizes
+from mtop.verification.subject import Subject, cuts_before, flat_rows, is_masked, quantizes
 
 _AGREEING = 0.99  # the share of levels at which two layers count as a pair, with no proof
 _PAST_ROUNDING = 16  # times the tolerance of real fingerprints
@@ -40,7 +40,7 @@ class Findings:
     ends: Sequence[Ends]
     outputs: Sequence[OutputProof]
     departure: Departure | None = None
-    fails_when_large: bool = False  # whether the sums agree only while unbounded elements are small
+    fails_when_large: bool = False  # whether all agrees, but very large values could hide or make a difference
     distrusted: frozenset[Cut] = frozenset()  # those that count as unpaired, whatever they were paired with
 
     @property
@@ -159,9 +159,8 @@ def _build(polynomial: Term) -> list[str]:
     for term in upstream([polynomial], is_cut):
         if isinstance(term, Maximum):
             padding = kind_of(term.operands[0].term.value.producer())
-            found.append(
-                "maximum with constants" if isinstance(padding, Move) and padding.fill is not None else "maximum"
-            )
+            is_padded = isinstance(padding, Move) and padding.fill is not None
+            found.append("maximum with constants" if is_padded or is_masked(term) else "maximum")
         elif isinstance(term, Multiplied):
             found.append("product")
     return sorted(found)
@@ -194,7 +193,7 @@ def with_lone_layers_bypassed(findings: Findings, attempt: Callable[[frozenset[C
 def _departure(layer: Layer, in_original: bool, live: Array) -> Departure | None:
     curve, lines, points = layer.curve, Lines.nearest(layer), probes_of(layer)
     straight, doubt = lines.slope[:, None] * points + lines.intercept[:, None], curve.doubt(curve.rows, points)
-    slack = 1e-4 * (np.abs(straight) + np.abs(lines.intercept[:, None]))
+    slack = 1e-4 * (np.abs(straight) + np.abs(lines.intercept[:, None]) + np.abs(lines.slope[:, None]))
     departs = (straight < doubt.low - slack) | (straight > doubt.high + slack)
     departs &= np.isin(curve.rows, flat_rows(layer)[live])[:, None]
     if not departs.any():

@@ -15,6 +15,7 @@ from mtop.verification.subject import Levels
 
 _CONSTANTS = 2.0**-20  # how far the rounding of its constants may move a real root or value
 _RESIDUE = 2.0**-24  # of a root's range: a shift this small is what rounded biases leave when they cancel
+_WIDEST_RESIDUE_RANGE = 2.0**20  # a wider one comes from a mask, and says nothing about the biases
 _UNDERFLOW = 2.0**-100  # a root this small may become 0 when it is scaled
 _MOST_CELLS = 1 << 19  # at a time
 _FARTHEST_PROBE = 2.0**40
@@ -249,7 +250,7 @@ def within_rounding(
     """
     if not (a.curve.whole and b.curve.whole):
         shift, size = np.abs(groups.shift[:, None]), np.abs(a.curve.ends[groups.rows_a]).max(axis=1, keepdims=True)
-        residue = shift * ((shift <= _RESIDUE * size) & (size < _FARTHEST_PROBE))
+        residue = shift * ((shift <= _RESIDUE * size) & (size < _WIDEST_RESIDUE_RANGE))
         noise = noise + _CONSTANTS * (np.abs(at_a) + shift) + residue + _UNDERFLOW * (at_a != 0)
     ours = a.curve.doubt(groups.rows_a, at_a, noise)
     theirs = b.curve.doubt(groups.rows_b, at_b, noise / np.abs(groups.gain[:, None]))

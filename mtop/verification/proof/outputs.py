@@ -14,6 +14,7 @@ from mtop.verification.proof.matching import Side, tolerance
 
 _BEYOND_DOUBT = 1e-3  # an angle between real fingerprints at which some input is past any default tolerance
 _ROUNDED_BIAS = 2.0**-20
+_LARGEST_USUAL = 2.0**6  # times the variation of an output
 
 
 class OutputProof(NamedTuple):
@@ -63,9 +64,10 @@ def prove_output(old: Side, new: Side, ends: Ends, allowed: Tolerance) -> Output
             nowhere = np.zeros(len(gain), bool)
             return OutputProof(within and bool(same_sums.all()), nowhere, nowhere, gain, shift)
         of_value, of_size = allowed.shares(coarse=max(old.subject.roundoff, new.subject.roundoff) > 2.0**-24)
-        size = np.maximum(
-            allowed.usual if allowed.usual.shape == gain.shape else 0, np.nan_to_num(np.abs(a[0]), posinf=0)
-        )
+        # Samples in which a mask was on give a size that says nothing about these variables.
+        widest = _LARGEST_USUAL * ours.spreads.max(initial=0, where=ours.varies) or np.inf
+        usual = np.minimum(allowed.usual, widest) if allowed.usual.shape == gain.shape else 0
+        size = np.maximum(usual, np.nan_to_num(np.abs(a[0]), posinf=0))
         most_shift = of_size * np.maximum(size, 1e-3 * ours.spreads * (size == 0))
         if ends.theirs.ranks and held[0].exact:  # exact scores tie, and then the least bias picks the label
             most_shift = _ROUNDED_BIAS * (np.nan_to_num(np.abs(a[0]), posinf=0).max() + 1e-3 * ours.spreads)

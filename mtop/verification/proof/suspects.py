@@ -5,7 +5,7 @@ Behind a fault on its own, the graphs match again. Where they do not, only sampl
 
 import dataclasses
 
-from mtop.analysis.terms import Cut, Layer, OfRows
+from mtop.analysis.terms import Cut, Layer, OfRows, Opaque
 from mtop.verification.proof.findings import Findings, roots_of
 from mtop.verification.proof.fingerprints import Fingerprints
 from mtop.verification.proof.matching import ROUNDED_CONSTANTS, Status, is_elementwise
@@ -14,9 +14,11 @@ from mtop.verification.subject import cuts_before, read_by
 
 def without_suspects(findings: Findings, plain: Findings) -> Findings | None:
     """The findings with every such difference left open, or None if there is none. `plain` bypasses no layer."""
-    if findings.departure and _departs_for_certain(findings, plain):
-        return None
     misread, suspects = _misread(plain), set[Cut]()
+    if findings.departure and any(isinstance(cut, Opaque) for cut in read_by(findings.departure.layer)):
+        suspects.add(findings.departure.layer)  # nothing says how far an unknown op's results reach
+    elif findings.departure and _departs_for_certain(findings, plain):
+        return None
     for found in (found for found in plain.failed if found.status > Status.SAME_ROOT and is_elementwise(found.a)):
         is_behind_one = not suspects.isdisjoint(read_by(found.b))
         has_same_root = found.status == Status.OTHER_FUNCTION
@@ -44,7 +46,11 @@ def _departs_for_certain(findings: Findings, plain: Findings) -> bool:
     The other graph could have fused such an activation with that layer.
     """
     assert findings.departure is not None
-    if findings.failed or any(output.fails for output in findings.outputs):
+    if (
+        findings.failed
+        or any(output.fails for output in findings.outputs)
+        or findings.departure.layer in _misread(findings)
+    ):
         return False
     side = plain.proof.original.side if findings.departure.in_original else plain.proof.side
     lone = findings.departure.layer

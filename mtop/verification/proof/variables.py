@@ -1,20 +1,22 @@
 """The random numbers that stand for the elements of a graph's cuts, and what its polynomials make of them."""
 
 import collections
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from mtop.analysis.scaled import Scaled
 from mtop.analysis.terms import Constant, Cut, Input, Layer, Maximum, OfRows, Operand, Term, evaluate, is_cut, upstream
 from mtop.kernels.base import Array
+from mtop.ops.kinds.moves import PADDING
 from mtop.verification.proof.fingerprints import ROUNDS, Fingerprints, generic_maximum
 from mtop.verification.proof.rows import what_counts
-from mtop.verification.subject import cuts_before, flat_rows, is_unbounded, read_by
+from mtop.verification.subject import flat_rows, is_masked, is_unbounded, mask_distance, read_by, widths
 
 _DRAWS = 1 << 14  # a variable is one of twice as many numbers
 _CANCELLED = 2.0**-48  # of a root's range: what float64 leaves of terms that cancel
+_WIDEST_CANCELLED = 2.0**36
 _FEW_ELEMENTS = 1 << 18  # in a term that is computed for all rounds at once
 _KEPT_BYTES = 1 << 25
 
@@ -31,12 +33,6 @@ class Spread(NamedTuple):
     narrowed: Mapping[Term, Narrowing] = {}
 
 
-def widths(held: Scaled) -> Array:
-    """Of each element's variable, by default."""
-    with np.errstate(invalid="ignore"):
-        return np.where(is_unbounded(held) | (held.high <= held.low), 1, held.high - held.low)
-
-
 class Lines(NamedTuple):
     """For each row of a layer: whether it is `slope * root + intercept` wherever its root can be."""
 
@@ -50,7 +46,8 @@ class Lines(NamedTuple):
         if stairs is None:
             nothing = np.zeros(len(curve.rows))
             return cls(nothing != 0, nothing, nothing)
-        rises = np.diff(stairs.values, axis=1, append=stairs.values[:, -1:])
+        with np.errstate(invalid="ignore"):
+            rises = np.diff(stairs.values, axis=1, append=stairs.values[:, -1:])
         even = (np.isclose(rises, rises[:, :1], 1e-11, 0) | (rises == 0)).all(axis=1)
         straight = even & curve.whole & (stairs.jumps == curve.high - curve.low)
         slope = np.where(straight, rises[:, 0], 0)
@@ -109,7 +106,7 @@ class Variables:
             unit = factor * 2.0 ** np.maximum(np.ceil(np.log2(span)), -60) / _DRAWS
             if self.spread.huge:
                 unit = np.where(is_unbounded(held), 2.0 ** (16 if isinstance(cut, Input) else 46), unit)
-            zero = np.clip(_number_of(held, centre), held.low - 4 * span, held.high + 4 * span)
+            zero = np.clip(np.nan_to_num((centre - held.bias) / held.scale), held.low - 4 * span, held.high + 4 * span)
         draws = self._rng.integers(-_DRAWS, _DRAWS, (ROUNDS, *cut.shape), np.int16)
         draws[0] = 0
         return np.asarray(unit * (draws + np.rint(zero / unit))).reshape(ROUNDS, -1)
@@ -121,17 +118,10 @@ class Variables:
         # Patches, and the input of a pool, may be much larger than the result.
         step = max(1, ROUNDS * max(operand.term.size, _FEW_ELEMENTS) // max(1, *(term.size for term in terms)))
         with np.errstate(all="ignore"):
-            lifts: dict[Maximum, Array] = {}
+            lifts: dict[Maximum, tuple[Maximum, Array]] = {}
             some = (range(k, min(k + step, ROUNDS)) for k in range(0, ROUNDS, step))
             parts = [_evaluate(operand.term, cuts, rounds, lifts) for rounds in some]
             return operand.of(parts[0] if len(parts) == 1 else np.concatenate(parts))
-
-    def with_one_at(self, polynomial: Term, cut: Cut, value: float) -> Array:
-        """A polynomial in round 0, but with this value throughout one cut's tensor."""
-        cuts = {other: self[other] for other in cuts_before(polynomial)}
-        with np.errstate(all="ignore"):
-            cuts[cut] = np.broadcast_to(_number_of(cut.held, value), (1, *cut.shape))
-            return _evaluate(polynomial, cuts, range(1), {})
 
     def fingerprints(self, cut: Layer | OfRows) -> Fingerprints:
         """Of what decides each element: a layer's root, or what a rowwise op does not ignore."""
@@ -141,14 +131,20 @@ class Variables:
                 values = what_counts(cut, values)
             else:
                 values = values * (cut.rows >= 0) if (cut.rows < 0).any() else values
-                # A root's range says how large its terms are only if the variables span their own ranges.
-                if not self.spread.narrowed and not any(is_unbounded(source.held).any() for source in read_by(cut)):
-                    noise = _CANCELLED * np.nan_to_num(cut.curve.high - cut.curve.low, posinf=0)[flat_rows(cut)]
+                noise = self._noise(cut)
             self._kept[cut] = Fingerprints(values.reshape(ROUNDS, -1), noise)
         self._kept.move_to_end(cut)
         while len(self._kept) > 1 and sum(term.size for term in self._kept) * 100 > _KEPT_BYTES:
             self._kept.popitem(last=False)
         return self._kept[cut]
+
+    def _noise(self, layer: Layer) -> Array:
+        """A root's range says how large its terms are only if it is modest, and the variables span their own."""
+        if self.spread.narrowed or any(is_unbounded(source.held).any() for source in read_by(layer)):
+            return np.zeros(())
+        with np.errstate(invalid="ignore"):
+            ranges = layer.curve.high - layer.curve.low
+        return np.asarray(_CANCELLED * np.where(ranges <= _WIDEST_CANCELLED, ranges, 0)[flat_rows(layer)])
 
     def clear(self) -> None:
         self._numbers.clear()
@@ -172,11 +168,9 @@ class Variables:
         return elements, np.where(rows < 0, 0, numbers)
 
 
-def _number_of(held: Scaled, value: float) -> Array:
-    return np.asarray(np.nan_to_num((value - held.bias) / held.scale))
-
-
-def _evaluate(end: Term, cuts: Mapping[Cut, Array], rounds: range, lifts: dict[Maximum, Array]) -> Array:
+def _evaluate(
+    end: Term, cuts: Mapping[Cut, Array], rounds: range, lifts: dict[Maximum, tuple[Maximum, Array]]
+) -> Array:
     """Round 0 fills in `lifts`, which make each stand-in for a maximum true there, and so for a window of constants."""
 
     def known(term: Term) -> Array | None:
@@ -188,9 +182,20 @@ def _evaluate(end: Term, cuts: Mapping[Cut, Array], rounds: range, lifts: dict[M
     def rule(term: Term, *operands: Array) -> Array:
         if not isinstance(term, Maximum):
             return term.compute(*operands)
-        found = term.reduce(operands[0], generic_maximum)
+        first = operands[0][:1]
+        pool = lifts[term][0] if rounds.start else _without_masked_taps(term, first)
+        found = pool.reduce(operands[0], generic_maximum)
         if not rounds.start:
-            lifts[term] = term.compute(operands[0][:1]) - found[:1]
-        return np.asarray(found + lifts[term])
+            lifts[term] = pool, term.compute(first) - found[:1]
+        return np.asarray(found + lifts[term][1])
 
     return evaluate(end, known, rule)
+
+
+def _without_masked_taps(maximum: Maximum, first_round: Array) -> Maximum:
+    """They alone would move the stand-in."""
+    if not is_masked(maximum):
+        return maximum
+    windows = maximum.windows()
+    behind = np.abs(maximum.compute(first_round)[0][..., None] - first_round.ravel()[windows])
+    return dataclasses.replace(maximum, windows=lambda: np.where(behind > mask_distance(maximum), PADDING, windows))
