@@ -19,7 +19,7 @@ from mtop.kernels.base import Array, DType
 from mtop.kernels.process import cached
 from mtop.ops.kinds import Elementwise, elementwise
 
-_FAR = 2.0**24
+_FAR = 2.0**24  # beyond a root's range
 _MOST_CANCELLED = 2.0**16  # times a result: an offset that is larger still excuses no more rounding
 _MOST_ROW_JUMPS = 1 << 20  # a row is compared in one piece
 _MOST_PLAIN_POINTS = 1 << 20  # to tabulate a curve that is no step function

@@ -14,8 +14,9 @@ from mtop.verification.subject import cuts_before, widths
 
 _LIKE_SIZES = 64  # how many times as large one term of a sum may be as another
 _RESOLVED_RANGE = 2.0**24  # of an integer sum, in which a fingerprint shows every unit
-_SWAMPING, _BLINDING = 2.0**10, 2.0**26
-_NEGLIGIBLE = 2.0**-12  # a term this small, beside one that it is a rounding of, counts as that
+_SWAMPING = 2.0**10  # times a term: a value beside it that may be a mask
+_BLINDING = 2.0**26  # and one that leaves it too few digits
+_NEGLIGIBLE = 2.0**-12  # a term this small is ignored if it is also within the rounding of the largest
 
 
 class _Uneven(NamedTuple):

@@ -46,14 +46,10 @@ def _departs_for_certain(findings: Findings, plain: Findings) -> bool:
     The other graph could have fused such an activation with that layer.
     """
     assert findings.departure is not None
-    if (
-        findings.failed
-        or any(output.fails for output in findings.outputs)
-        or findings.departure.layer in _misread(findings)
-    ):
+    lone = findings.departure.layer
+    if findings.failed or any(output.fails for output in findings.outputs) or lone in _misread(findings):
         return False
     side = plain.proof.original.side if findings.departure.in_original else plain.proof.side
-    lone = findings.departure.layer
     own = Fingerprints(side.variables[lone])
     for reader in (cut for cut in side.subject.cuts if isinstance(cut, Layer) and lone in read_by(cut)):
         roots = side.variables.fingerprints(reader)

@@ -16,7 +16,7 @@ from mtop.verification.subject import flat_rows, is_masked, is_unbounded, mask_d
 
 _DRAWS = 1 << 14  # a variable is one of twice as many numbers
 _CANCELLED = 2.0**-48  # of a root's range: what float64 leaves of terms that cancel
-_WIDEST_CANCELLED = 2.0**36
+_WIDEST_CANCELLED = 2.0**36  # a wider range comes from a huge constant
 _FEW_ELEMENTS = 1 << 18  # in a term that is computed for all rounds at once
 _KEPT_BYTES = 1 << 25
 
