@@ -1,15 +1,27 @@
 """Compare two outputs through a last ranking or softmax: the scores before it, up to what that op ignores."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 
+from mtop.analysis.scaled import Scaled
 from mtop.graph.values import static_shape
 from mtop.kernels.base import Array
 from mtop.ops.kinds import Elementwise, Move, Rowwise, kind_of
 from mtop.runtime.samples import squeezed
 from mtop.verification.subject import Ending
+
+_UNDERFLOW = 110  # the exponential of a score this far behind is 0 in float32
+_ROUNDING = 2.0**-8  # of a score, and generous: masks lie much farther behind
+
+
+def out_of_reach(low: Array, high: Array, axes: tuple[int, ...]) -> Array:
+    """From their bounds: the scores that lie so far behind another of their row that they add nothing to a softmax."""
+    surely_reached = low.max(axis=axes, keepdims=True)
+    with np.errstate(invalid="ignore"):
+        is_behind = surely_reached - high > _UNDERFLOW + _ROUNDING * (np.abs(high) + np.abs(surely_reached))
+    return np.asarray(is_behind | (high == -np.inf))
 
 
 def _rows_of(ending: Ending, axes: tuple[int, ...]) -> list[tuple[int, bool]] | None:
@@ -30,13 +42,14 @@ def _is_rising_curve(value: ir.Value) -> bool:
     return kind.keeps_order if isinstance(kind, Elementwise) else isinstance(kind, Rowwise) and "softmax" in kind.does
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Ends:
     """An output of each graph. Without an `op`, their scores are the outputs themselves."""
 
     ours: Ending
     theirs: Ending
     op: Rowwise | None
+    masked: Array | None = None  # the scores that count in neither graph, in the second one's shape
 
     @classmethod
     def of(cls, ours: Ending, theirs: Ending) -> "Ends":
@@ -53,6 +66,17 @@ class Ends:
         if theirs.ranks and not ours.ranks and shapes[0] == tuple(n for n, _ in rows):
             return cls(ours if same_rows else ours.plain, theirs, b)
         return cls(ours.plain, theirs.plain, None)
+
+    def with_masks(self, ours: Scaled, theirs: Scaled) -> "Ends":
+        """From what each graph's scores hold."""
+        op, shape = self.op, static_shape(self.theirs.scores) or ()
+        if op is None or op.does == "log softmax" or op.count > 1 or not op.largest:
+            return self
+        masked = np.ones(shape, bool)
+        for held, ending in ((ours, self.ours), (theirs, self.theirs)):
+            low, high = (np.broadcast_to(x, static_shape(ending.scores) or ()).reshape(shape) for x in held.ideal)
+            masked &= out_of_reach(low, high, op.axes)
+        return replace(self, masked=masked) if masked.any() else self
 
     @property
     def appends_ranking(self) -> bool:
@@ -72,7 +96,8 @@ class Ends:
             return theirs
         (a, axes), (b, _) = self._by_row(ours), self._by_row(theirs)
         with np.errstate(all="ignore"):
-            finite = np.isfinite(a + b)
+            masked = np.asarray(False) if self.masked is None else self.masked
+            finite = np.isfinite(a + b) & ~masked
             count = finite.sum(axis=axes, keepdims=True)
             if self.theirs.ranks:
                 centred = [np.where(finite, x - x.sum(axes, keepdims=True, where=finite) / count, 0) for x in (a, b)]
@@ -81,7 +106,7 @@ class Ends:
                 b = b * np.where(gain > 0, gain, 1)
             # The largest score sets the shift, since a huge negative mask has few digits to spare.
             tops = [x.max(axis=axes, keepdims=True) for x in (a, b)]
-            return np.asarray(b + np.nan_to_num(tops[0] - tops[1], posinf=0, neginf=0)).reshape(ours.shape)
+            return np.where(masked, a, b + np.nan_to_num(tops[0] - tops[1], posinf=0, neginf=0)).reshape(ours.shape)
 
     def wanted_labels(self, scores: Array) -> Array:
         """What the second graph's ranking makes of the first's scores, as (samples, labels)."""

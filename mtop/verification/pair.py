@@ -37,7 +37,10 @@ class _Pair:
     def __init__(self, reference: Reference, subject: Subject, bindings: Sequence[Binding]) -> None:
         self.reference, self.a, self.b, self.bindings = reference, reference.subject, subject, bindings
         self.runner = Runner(subject)
-        self.ends = [Ends.of(*endings) for endings in zip(self.a.endings, self.b.endings, strict=False)]
+        plain = (Ends.of(*endings) for endings in zip(self.a.endings, self.b.endings, strict=False))
+        self.ends = [
+            ends.with_masks(self.a.facts[ends.ours.scores], self.b.facts[ends.theirs.scores]) for ends in plain
+        ]
         self.tolerances = [self._tolerances(ends) for ends in self.ends]
         self._pilot: list[Run] = []
 

@@ -313,7 +313,8 @@ class _Judge:
                 self._findings.a.terms.real(ends.ours.scores),
                 self._findings.b.terms.real(ends.theirs.scores),
             )
-            every, what = np.arange(len(proof.gain)), "the scores" if ends.op else "the output"
+            every = np.arange(len(proof.gain)) if ends.masked is None else np.flatnonzero(~ends.masked)
+            what = "the scores" if ends.op else "the output"
             why = why_values_differ(
                 self._old, ours, self._new, theirs, (every, every), what, self._pairings, ends.theirs.ranks
             )

@@ -474,6 +474,12 @@ def endings():
     fault("a tiny bias that decides ties", exact, tipped, "label", None)
     soft = CHAIN.but("y = Add(scaled, b)", "z = Add(scaled, b) y = Softmax(z)")
     rewrite("a shift before Softmax", soft, soft.but(b=BIAS + 1))
+    for name, net in (("Softmax", soft), ("TopK", ranked)):
+        masked, place = net.but(b=[*BIAS[:3], -1e9]), "y" if net is soft else "label"
+        for mask in (-1e4, -1e30):
+            rewrite(f"a mask of {mask} before {name}", masked, net.but(b=[*BIAS[:3], mask]))
+        fault(f"a mask before {name} that is too weak", masked, net.but(b=[*BIAS[:3], -20]), place, None)
+        fault(f"a bias beside a mask before {name}", masked, net.but(b=[0.4, *BIAS[1:3], -1e4]), place, "bias")
     fault("a scale before Softmax", soft, soft.but(step=0.38), "y", None)
 
 

@@ -193,8 +193,9 @@ def with_lone_layers_bypassed(findings: Findings, attempt: Callable[[frozenset[C
 def _departure(layer: Layer, in_original: bool, live: Array) -> Departure | None:
     curve, lines, points = layer.curve, Lines.nearest(layer), probes_of(layer)
     straight, doubt = lines.slope[:, None] * points + lines.intercept[:, None], curve.doubt(curve.rows, points)
-    slack = 1e-4 * (np.abs(straight) + np.abs(lines.intercept[:, None]) + np.abs(lines.slope[:, None]))
-    departs = (straight < doubt.low - slack) | (straight > doubt.high + slack)
+    with np.errstate(invalid="ignore"):
+        slack = 1e-4 * (np.abs(straight) + np.abs(lines.intercept[:, None]) + np.abs(lines.slope[:, None]))
+        departs = (straight < doubt.low - slack) | (straight > doubt.high + slack)
     departs &= np.isin(curve.rows, flat_rows(layer)[live])[:, None]
     if not departs.any():
         return None

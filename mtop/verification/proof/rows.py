@@ -5,9 +5,8 @@ import numpy as np
 from mtop.analysis.scaled import times
 from mtop.analysis.terms import OfRows
 from mtop.kernels.base import Array
+from mtop.verification.endings import out_of_reach
 
-_UNDERFLOW = 110  # the exponential of a score this far behind is 0 in float32
-_ROUNDING = 2.0**-8  # of a score, and generous: masks lie much farther behind
 _USUAL_BIAS = 64
 _TOTALS = {"softmax": 1.0, "normalization": 0.0}  # of a row
 
@@ -42,11 +41,9 @@ def _axes(cut: OfRows) -> tuple[int, ...]:
 
 
 def _is_masked(cut: OfRows) -> Array:
-    """The scores that lie so far behind another of their row, for every input, that they add nothing."""
     term, factor, offset = cut.operands[0]
     ends = [np.broadcast_to(times(factor, end) + offset, cut.shape) for end in (term.held.low, term.held.high)]
-    high, surely_reached = np.maximum(*ends), np.minimum(*ends).max(axis=cut.op.axes, keepdims=True)
-    return np.asarray(surely_reached - high > _UNDERFLOW + _ROUNDING * (np.abs(high) + np.abs(surely_reached)))
+    return out_of_reach(np.minimum(*ends), np.maximum(*ends), cut.op.axes)
 
 
 def _unrest(x: Array, present: Array, axes: tuple[int, ...]) -> Array:
