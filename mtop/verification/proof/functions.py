@@ -16,6 +16,8 @@ from mtop.verification.subject import Levels
 _CONSTANTS = 2.0**-20  # how far the rounding of its constants may move a real root or value
 _RESIDUE = 2.0**-24  # of a root's range: a shift this small is what rounded biases leave when they cancel
 _WIDEST_RESIDUE_RANGE = 2.0**20  # a wider one comes from a mask, and says nothing about the biases
+_MOST_OF_A_UNIT = 2.0**-8  # that the rounded constants of an integer sum may excuse
+_MOST_CANCELLED = 2.0**8  # how many times as large as a real sum its terms are taken to be
 _UNDERFLOW = 2.0**-100  # a root this small may become 0 when it is scaled
 _MOST_CELLS = 1 << 19  # at a time
 _FARTHEST_PROBE = 2.0**40
@@ -233,6 +235,12 @@ def spelled_alike(a: Layer, b: Layer) -> bool:
     return ours == theirs
 
 
+def _inexact_size(curve: Curve, rows: Array) -> Array:
+    """Of each row's largest root, as a column. It is 0 if the root does not round, or has no bounds."""
+    size = np.abs(curve.ends[rows]).max(axis=1, keepdims=True)
+    return np.where((size < _FARTHEST_PROBE) & (not curve.exact), size, 0)
+
+
 def within_rounding(
     a: Layer,
     b: Layer,
@@ -248,7 +256,14 @@ def within_rounding(
 
     `noise` is how far a's root may be off. Rounding must also be able to give the numbers that were `seen`.
     """
-    if not (a.curve.whole and b.curve.whole):
+    # Terms that cancel leave the rounding of their constants, which goes by their size and not by the sum's.
+    terms = np.maximum(
+        _inexact_size(a.curve, groups.rows_a), np.abs(groups.gain[:, None]) * _inexact_size(b.curve, groups.rows_b)
+    )
+    if a.curve.whole and b.curve.whole:
+        noise = noise + np.minimum(_CONSTANTS / 4 * terms, _MOST_OF_A_UNIT)
+    else:
+        noise = noise + _CONSTANTS * np.minimum(terms, _MOST_CANCELLED * (1 + np.abs(at_a)))
         shift, size = np.abs(groups.shift[:, None]), np.abs(a.curve.ends[groups.rows_a]).max(axis=1, keepdims=True)
         residue = shift * ((shift <= _RESIDUE * size) & (size < _WIDEST_RESIDUE_RANGE))
         noise = noise + _CONSTANTS * (np.abs(at_a) + shift) + residue + _UNDERFLOW * (at_a != 0)
