@@ -9,7 +9,19 @@ import onnx_ir as ir
 
 from mtop.analysis.layers import Form, Terms
 from mtop.analysis.scaled import Scaled, roundoff
-from mtop.analysis.terms import Cut, Input, Layer, Maximum, Multiplied, Opaque, Term, is_cut, pull_back, upstream
+from mtop.analysis.terms import (
+    Cut,
+    Input,
+    Layer,
+    Maximum,
+    Multiplied,
+    Opaque,
+    Operand,
+    Term,
+    is_cut,
+    pull_back,
+    upstream,
+)
 from mtop.graph.datatypes import integer_range
 from mtop.graph.part import Part
 from mtop.graph.values import dims, dtype_of, is_numeric, name_of
@@ -136,13 +148,13 @@ class Subject:
         return max(_FLOAT32_ROUNDOFF, *(self._roundoffs.get(term.value, 0.0) for term in upstream([root], is_cut)))
 
     @property
-    def polynomials(self) -> list[Term]:
-        return [*(x.term for cut in self.cuts for x in cut.operands), *(self.terms[y] for y in self.network.outputs)]
+    def polynomials(self) -> list[Operand]:
+        return [*(x for cut in self.cuts for x in cut.operands), *map(self.terms.real, self.network.outputs)]
 
     @cached
     def mixes_unbounded(self) -> bool:
         """Whether some polynomial has unbounded elements in a product, or beside those of another cut."""
-        for root in self.polynomials:
+        for root, *_ in self.polynomials:
             terms = upstream([root], is_cut)
             unbounded = any(is_cut(term) and is_unbounded(term.held).any() for term in terms)
             if unbounded and sum(isinstance(term, Cut | Multiplied) for term in terms) > 1:
@@ -151,7 +163,9 @@ class Subject:
 
     @cached
     def has_masked_maximum(self) -> bool:
-        return any(isinstance(term, Maximum) and is_masked(term) for term in upstream(self.polynomials))
+        return any(
+            isinstance(term, Maximum) and is_masked(term) for term in upstream([x.term for x in self.polynomials])
+        )
 
     @cached
     def _live(self) -> dict[Term, Array]:

@@ -59,3 +59,14 @@ def test_float16_behind_a_float_input_of_one_graph_is_only_tested():
     large = np.full((1, 4), 8e4, np.float32)
     assert (run(wide, x=large)[0] != run(narrow, x=large)[0]).all()
     assert not mtop.verify(wide, narrow, np.ones((1, 4), np.float32)).proved
+
+
+def test_a_channel_that_meets_only_zeros_may_not_turn_into_nan():
+    def net(activation):
+        text = f"(float[1, 2] x) => (y) {{ a = {activation}(x) b = Concat <axis = 1> (x, a) y = MatMul(b, w) }}"
+        return set_label(graph(text, w=[[1], [2], [0], [0]]), "x", "INT4")
+
+    assert np.isnan(run(net("Sqrt"), x=np.float32([[-1, 1]]))[0]).all()
+    assert not mtop.verify(net("Relu"), net("Sqrt"), np.ones((1, 2), np.float32)).proved
+    assert mtop.verify(net("Relu"), net("Abs")).proved
+    assert mtop.verify(net("Sqrt"), net("Sqrt"), np.ones((1, 2), np.float32)).proved

@@ -22,7 +22,7 @@ _NEGLIGIBLE = 2.0**-12  # a term this small is ignored if it is also within the 
 class _Uneven(NamedTuple):
     """A polynomial with terms of unlike sizes, by the original's cuts whose variables it reads."""
 
-    root: Term
+    root: Operand
     in_original: bool
     sizes: dict[Cut, float]
 
@@ -30,7 +30,7 @@ class _Uneven(NamedTuple):
         """Whether every element starts from a value that is so many times its smallest term."""
         side = proof.original.side if self.in_original else proof.side
         with np.errstate(all="ignore"):
-            origins = side.variables.of(Operand(self.root, self.root.held.scale, self.root.held.bias))[0]
+            origins = side.variables.of(self.root)[0]
         return not (np.abs(origins) < ratio * min(self.sizes.values())).any()
 
 
@@ -61,7 +61,7 @@ def balances(proof: Proof) -> Iterator[Balance]:
     pending = [
         _Uneven(root, walk is proof.original, sizes)
         for walk in (proof.original, proof)
-        for root in dict.fromkeys(walk.side.subject.polynomials)
+        for root in walk.side.subject.polynomials
         if (sizes := _uneven_sizes(root, walk.outcomes))
     ]
     while pending:
@@ -79,10 +79,10 @@ def balances(proof: Proof) -> Iterator[Balance]:
         pending = later
 
 
-def _uneven_sizes(root: Term, outcomes: Mapping[Cut, Outcome]) -> dict[Cut, float]:
+def _uneven_sizes(root: Operand, outcomes: Mapping[Cut, Outcome]) -> dict[Cut, float]:
     """Empty if they are alike."""
-    cuts = cuts_before(root)
-    if len(cuts) < 2 or (root.held.whole and (root.held.high - root.held.low).max() < _RESOLVED_RANGE):
+    cuts, held = cuts_before(root.term), root.term.held
+    if len(cuts) < 2 or (held.whole and (held.high - held.low).max() < _RESOLVED_RANGE):
         return {}
     sizes = _sizes(root, cuts)
     largest = max(sizes.values(), default=0.0)
@@ -94,10 +94,10 @@ def _uneven_sizes(root: Term, outcomes: Mapping[Cut, Outcome]) -> dict[Cut, floa
     return {source: sizes[cut] for cut in counted for source in outcomes[cut].stands_for}
 
 
-def _sizes(root: Term, cuts: list[Cut]) -> dict[Cut, float]:
+def _sizes(root: Operand, cuts: list[Cut]) -> dict[Cut, float]:
     """How far each cut's variables move an element's value, as a root mean square."""
-    signs = np.random.default_rng(0).choice([-1.0, 1.0], root.shape)
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], root.term.shape)
     with np.errstate(all="ignore"):
-        weights = pull_back({root: signs * root.held.scale}, False, is_cut)
-        sizes = {cut: float(np.linalg.norm(weights[cut] * widths(cut.held))) / math.sqrt(root.size) for cut in cuts}
+        weights = pull_back({root.term: signs * root.factor}, False, is_cut)
+        sizes = {cut: float(np.linalg.norm(weights[cut] * widths(cut.held))) / math.sqrt(signs.size) for cut in cuts}
     return {cut: size for cut, size in sizes.items() if math.isfinite(size)}

@@ -1,6 +1,6 @@
 """What a proof amounts to: which pairs it covers, and which of its failures are faults for certain."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -70,9 +70,28 @@ class Findings:
         return [found for found in unproved if found.b in self.compared and self.live(found).any()]
 
     @cached
+    def lone_nan_sources(self) -> set[Cut]:
+        """The cuts that may turn numbers into NaN at an element with no partner. NaN gets past a zero weight."""
+        sources = [cut for subject in (self.a, self.b) for cut in subject.cuts if _may_make_nan(cut)]
+        covered = (
+            self._covered(found for found in self.proof.pairings if found.status == Status.PROVED) if sources else {}
+        )
+        return {cut for cut in sources if not covered[cut].all()} & self.compared
+
+    def _covered(self, pairings: Iterable[Pairing]) -> dict[Cut, Array]:
+        """For each cut's elements: whether they need no partner, or have one in these."""
+        covered = {cut: self.proof.outcomes[cut].settled.copy() for cut in self.b.cuts}
+        for cut in self.a.cuts:
+            covered[cut] = np.ones(cut.size, bool)
+            covered[cut][self.proof.original.outcomes[cut].alone] = False
+        for found in pairings:
+            covered[found.a][found.ours] = covered[found.b][found.theirs] = True
+        return covered
+
+    @cached
     def proved(self) -> bool:
         same_count = len(self.a.endings) == len(self.b.endings)
-        fails = self.departure or self.failed or self.fails_when_large
+        fails = self.departure or self.failed or self.fails_when_large or self.lone_nan_sources
         return same_count and not fails and all(output.proved for output in self.outputs)
 
     def is_pair(self, found: Pairing) -> bool:
@@ -86,15 +105,9 @@ class Findings:
         """The cuts of either graph that change something, and lack a partner for it."""
         if self.proved or self.fails_when_large:
             return set()
-        covered = {cut: self.proof.outcomes[cut].settled.copy() for cut in self.b.cuts}
-        for cut in self.a.cuts:
-            covered[cut] = np.ones(cut.size, bool)
-            covered[cut][self.proof.original.outcomes[cut].alone] = False
-        for found in self.proof.pairings:
-            if self.is_pair(found):
-                covered[found.a][found.ours] = covered[found.b][found.theirs] = True
+        covered = self._covered(filter(self.is_pair, self.proof.pairings))
         lacking = {cut for one in (self.a, self.b) for cut in one.cuts if (one.live(cut) & ~covered[cut]).any()}
-        return lacking & self.compared
+        return (lacking | {cut for cut in self.lone_nan_sources if not covered[cut].all()}) & self.compared
 
     def is_sure_of(self, ours: Term, theirs: Term) -> bool:
         """Whether two polynomials that disagree at random points must disagree on some inputs."""
@@ -164,6 +177,10 @@ def _build(polynomial: Term) -> list[str]:
         elif isinstance(term, Multiplied):
             found.append("product")
     return sorted(found)
+
+
+def _may_make_nan(cut: Cut) -> bool:
+    return cut.held.nan and all(operand.term.held.finite for operand in cut.operands)
 
 
 def roots_of(found: Pairing) -> tuple[Term, Term]:

@@ -32,6 +32,7 @@ class Groups(NamedTuple):
     rows_b: Array
     gain: Array
     shift: Array
+    spread: Array  # of a's root over the rounds, which is all that the gain was measured on
 
     def some(self, chosen: Any) -> "Groups":
         return Groups(*(field[chosen] for field in self))
@@ -235,6 +236,15 @@ def spelled_alike(a: Layer, b: Layer) -> bool:
     return ours == theirs
 
 
+def _left_by_cancelling(a: Layer, b: Layer, groups: Groups, at_a: Array) -> Array:
+    """How far rounded constants may move a real root. That goes by the size of its terms, and not by its own."""
+    theirs = np.abs(groups.gain[:, None]) * _inexact_size(b.curve, groups.rows_b)
+    terms = np.maximum(_inexact_size(a.curve, groups.rows_a), theirs)
+    in_shift = np.minimum(terms, _MOST_CANCELLED * (1 + np.abs(at_a)))
+    in_gain = np.minimum(terms / groups.spread[:, None], _MOST_CANCELLED) * np.abs(at_a)
+    return np.asarray(_CONSTANTS * (in_shift + in_gain))
+
+
 def _inexact_size(curve: Curve, rows: Array) -> Array:
     """Of each row's largest root, as a column. It is 0 if the root does not round, or has no bounds."""
     size = np.abs(curve.ends[rows]).max(axis=1, keepdims=True)
@@ -256,15 +266,12 @@ def within_rounding(
 
     `noise` is how far a's root may be off. Rounding must also be able to give the numbers that were `seen`.
     """
-    # Terms that cancel leave the rounding of their constants, which goes by their size and not by the sum's.
-    terms = np.maximum(
-        _inexact_size(a.curve, groups.rows_a), np.abs(groups.gain[:, None]) * _inexact_size(b.curve, groups.rows_b)
-    )
-    if a.curve.whole and b.curve.whole:
-        noise = noise + np.minimum(_CONSTANTS / 4 * terms, _MOST_OF_A_UNIT)
+    shift = np.abs(groups.shift[:, None])
+    if a.curve.whole and b.curve.whole:  # a shift comes from several rounded biases
+        noise = noise + np.minimum(_CONSTANTS / 4 * shift, _MOST_OF_A_UNIT)
     else:
-        noise = noise + _CONSTANTS * np.minimum(terms, _MOST_CANCELLED * (1 + np.abs(at_a)))
-        shift, size = np.abs(groups.shift[:, None]), np.abs(a.curve.ends[groups.rows_a]).max(axis=1, keepdims=True)
+        noise = noise + _left_by_cancelling(a, b, groups, at_a)
+        size = np.abs(a.curve.ends[groups.rows_a]).max(axis=1, keepdims=True)
         residue = shift * ((shift <= _RESIDUE * size) & (size < _WIDEST_RESIDUE_RANGE))
         noise = noise + _CONSTANTS * (np.abs(at_a) + shift) + residue + _UNDERFLOW * (at_a != 0)
     ours = a.curve.doubt(groups.rows_a, at_a, noise)

@@ -160,7 +160,7 @@ def _by_status(
     a: Cut, b: Cut, ours: Array, theirs: Array, relation: Relation, prints: Fingerprints, slack: float
 ) -> Iterator[Pairing]:
     if isinstance(a, Layer) and isinstance(b, Layer):
-        group, groups = _grouped(a, b, ours, theirs, relation, slack)
+        group, groups = _grouped(a, b, ours, theirs, relation, prints, slack)
         found = Pairing(a, b, ours, theirs, Status.PROVED, group, comparison := compare(a, b, groups))
         certain = np.where(comparison.complete, Status.PROVED, Status.SAME_ROOT)
         statuses = np.where(comparison.faults > 0, Status.OTHER_FUNCTION, certain)[group]
@@ -175,7 +175,9 @@ def _by_status(
             yield found.some(chosen, status)
 
 
-def _grouped(a: Layer, b: Layer, ours: Array, theirs: Array, relation: Relation, slack: float) -> tuple[Array, Groups]:
+def _grouped(
+    a: Layer, b: Layer, ours: Array, theirs: Array, relation: Relation, prints: Fingerprints, slack: float
+) -> tuple[Array, Groups]:
     """Pairs of elements fall into groups by their two rows and their relation, which borders may change."""
     rows_a, rows_b = flat_rows(a)[ours], flat_rows(b)[theirs]
     pairs = np.unique(rows_a * len(b.curve.rows) + rows_b, return_inverse=True)[1]
@@ -192,7 +194,8 @@ def _grouped(a: Layer, b: Layer, ours: Array, theirs: Array, relation: Relation,
         if not len(rest):
             break
     group[rest], leaders = len(leaders) + np.arange(len(rest)), np.append(leaders, rest)
-    return group, Groups(rows_a[leaders], rows_b[leaders], relation.gain[leaders], relation.shift[leaders])
+    spreads = prints.spreads[ours[leaders]]
+    return group, Groups(rows_a[leaders], rows_b[leaders], relation.gain[leaders], relation.shift[leaders], spreads)
 
 
 def _same_as_a_whole(old: Side, a: Cut, new: Side, b: Cut) -> bool:
