@@ -474,3 +474,16 @@ def test_the_callers_model_and_its_false_labels_are_left_alone():
     before = copy.deepcopy(export)
     checked(export, lower=False)
     assert export == before
+
+
+@pytest.mark.parametrize("height", [1, 2])
+@pytest.mark.parametrize("pads", [(0, 1), (1, 0), (1, 1)])
+def test_signs_as_weights_on_padded_bits(height, pads):
+    # Taps that meet only padding are left out of the matrix, and so out of a count of equal bits.
+    body = """bits = q.Quant <signed = 0> (x, one, zero, one) wide = Pad(bits, pads) sums = Conv(wide, w)
+        y = q.Quant(sums, one, zero, two)"""
+    weights = F([[1, -1, -1, 1], [-1, -1, 1, 1], [1, 1, -1, -1]]).reshape(3, 2, 2, 1)
+    constants = {"one": 1, "zero": 0, "two": 2, "w": weights, "pads": np.int64([0, 0, pads[0], 0, 0, 0, pads[1], 0])}
+    export = graph(f"(float[1,2,{height},3] x) => (y) {{ {body} }}", **constants)
+    xs = F(np.random.default_rng(0).integers(0, 2, (32, 1, 2, height, 3)))
+    assert_same_outputs(export, mtop.streamline(export, lower=True), xs)

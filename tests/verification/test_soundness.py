@@ -135,14 +135,34 @@ def test_no_pair_that_differs_is_proved_and_no_correct_one_is_different(first):
 
 @pytest.mark.parametrize(
     "seed",
-    [1543, 1829, 1928, 2162, 3685, 3770, 5705, 7011, 9683, 11002, 20252, 21101, 21140, 32508, 32755, 33817, 34674],
+    [
+        1543,
+        1829,
+        1928,
+        2162,
+        3685,
+        3770,
+        5705,
+        7011,
+        9683,
+        11002,
+        20252,
+        21101,
+        21140,
+        32508,
+        32755,
+        33817,
+        34674,
+        40431,
+    ],
 )
 def test_pairs_that_a_long_run_found(seed):
     assert check(seed)["correct, proved"]
 
 
-def test_a_pool_that_only_one_graph_can_move_past_its_thresholds_is_no_fault():
-    assert check(8985)["and are different"]
+@pytest.mark.parametrize("seed", [8985, 41053])
+def test_a_pool_that_only_one_graph_can_move_past_its_thresholds_is_no_fault(seed):
+    check(seed)  # it asserts that the correct pair is not different
 
 
 def main(pairs, first=0):

@@ -225,9 +225,11 @@ class Hardware:
         matrix = product.weights.T
         return Placed(self._multiply(product.node, x, matrix[self._flattened.get(product.x, slice(None))], axes), axes)
 
-    def _multiply(self, node: ir.Node, x: ir.Value, matrix: Array, axes: Axes) -> ir.Value:
+    def _multiply(self, node: ir.Node, x: ir.Value, matrix: Array, axes: Axes, is_blocked: bool = False) -> ir.Value:
         editor, reader = self._editor, sole_reader(node.outputs[0])
-        if reader is not None and COUNTS_MATCHES in reader.meta:
+        # The reader adds the count of negative weights, so each column must hold all of its channel's.
+        has_every_weight = matrix.size == math.prod(_shape(operand(node, 1))) and not is_blocked
+        if reader is not None and COUNTS_MATCHES in reader.meta and has_every_weight:
             bits = editor.constant(matrix > 0, np.float32)
             set_label(bits, labels.BINARY)
             y = editor.custom(QONNX, "XnorPopcountMatMul", [x, bits], {}, np.float32, [*_shape(x)[:-1], len(matrix.T)])
@@ -273,7 +275,7 @@ class Hardware:
         taps, windows = matrices.by_blocks(taps, windows, _shape(x)[1:3], places)
         if windows.padded or max(*windows.kernel, *windows.strides) > 1:
             x = labelled_as(add_patches(self._editor, x, matrices.as_window(windows)), x)
-        y = self._multiply(node, x, taps.reshape(math.prod(taps.shape[:3]), -1), axes)
+        y = self._multiply(node, x, taps.reshape(math.prod(taps.shape[:3]), -1), axes, taps.shape[3:5] != (1, 1))
         if _shape(y)[1:3] == places:
             return y
         threshold, (rows, columns) = ThresholdNode.of(sole_reader(node.outputs[0])), taps.shape[3:5]

@@ -5,7 +5,7 @@ Behind a fault on its own, the graphs match again. Where they do not, only sampl
 
 import dataclasses
 
-from mtop.analysis.terms import Cut, Layer, OfRows, Opaque
+from mtop.analysis.terms import Cut, Layer, Maximum, Moved, OfRows, Opaque, is_cut, upstream
 from mtop.verification.proof.findings import Findings, roots_of
 from mtop.verification.proof.fingerprints import Fingerprints
 from mtop.verification.proof.matching import ROUNDED_CONSTANTS, Status, is_elementwise
@@ -41,7 +41,7 @@ def _misread(findings: Findings) -> set[Cut]:
 
 
 def _departs_for_certain(findings: Findings, plain: Findings) -> bool:
-    """Whether all else matches, and no activation takes the lone layer's elements one by one.
+    """Whether all else matches, and no activation takes the lone layer's elements one by one or through a pool.
 
     The other graph could have fused such an activation with that layer.
     """
@@ -53,6 +53,7 @@ def _departs_for_certain(findings: Findings, plain: Findings) -> bool:
     own = Fingerprints(side.variables[lone])
     for reader in (cut for cut in side.subject.cuts if isinstance(cut, Layer) and lone in read_by(cut)):
         roots = side.variables.fingerprints(reader)
-        if next(own.candidates(roots, roots.varies, ROUNDED_CONSTANTS), None):
+        only_picks = all(isinstance(term, Moved | Maximum | Cut) for term in upstream([reader.root], is_cut))
+        if only_picks or next(own.candidates(roots, roots.varies, ROUNDED_CONSTANTS), None):
             return False
     return True
