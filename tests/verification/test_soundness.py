@@ -133,29 +133,13 @@ def test_no_pair_that_differs_is_proved_and_no_correct_one_is_different(first):
     assert counts["and are different"] >= 0.8 * counts["mutants that differ"] > 0
 
 
-@pytest.mark.parametrize(
-    "seed",
-    [
-        1543,
-        1829,
-        1928,
-        2162,
-        3685,
-        3770,
-        5705,
-        7011,
-        9683,
-        11002,
-        20252,
-        21101,
-        21140,
-        32508,
-        32755,
-        33817,
-        34674,
-        40431,
-    ],
-)
+ONCE_MISJUDGED = [
+    *(1543, 1829, 1928, 2162, 3685, 3770, 5705, 7011, 9683, 11002),
+    *(20252, 21101, 21140, 32508, 32755, 33817, 34674, 40431, 52992, 54247),
+]
+
+
+@pytest.mark.parametrize("seed", ONCE_MISJUDGED)
 def test_pairs_that_a_long_run_found(seed):
     assert check(seed)["correct, proved"]
 

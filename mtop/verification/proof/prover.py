@@ -243,8 +243,11 @@ class Proof(_Walk):
             return
         partners = list(dict.fromkeys(found.a for found in outcome.pairings))
         lacks_partners = (unpaired & ~outcome.settled & self.side.subject.live(cut)).any()
-        if not lacks_partners and not any(self._left_over(other).any() for other in partners if other.size == cut.size):
-            return
+        if not lacks_partners:  # what is left over of a partner by chance may belong to a later cut
+            matched = {one: sum(len(found.ours) for found in outcome.pairings if found.a is one) for one in partners}
+            partners = [one for one in partners if matched[one] == max(matched.values()) and one.size == cut.size]
+            if not any(self._left_over(one).any() for one in partners):
+                return
         rivals = partners or self._unclaimed(cut, candidates) or self._unclaimed(cut, self._same_size(cut))
         tried = (
             counterpart(self.original.side, other, self._free(other), self.side, cut, unpaired, self._agreement)
