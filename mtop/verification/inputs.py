@@ -113,16 +113,18 @@ def _first_boundaries(network: Network, value: ir.Value) -> tuple[Array | None, 
     return table, rows.reshape(source.shape)
 
 
+def check_can_generate(value: ir.Value) -> None:
+    if not is_numeric(value):
+        raise MtopError(f"cannot generate input {value.name!r}: it is {value.type}, and not a tensor of numbers")
+    if math.prod(shape := static_shape(value) or ()) > LARGEST_SAMPLE:
+        limit = f"the limit is {LARGEST_SAMPLE:,} numbers a sample"
+        raise MtopError(f"cannot generate input {value.name!r}: {limit}, and its shape is {shape}")
+
+
 class _Input:
     def __init__(self, network: Network, value: ir.Value, held: Scaled, label: str | None, aimed: bool) -> None:
         self.shape, self.aimed = static_shape(value) or (), aimed
-        if not is_numeric(value):
-            raise MtopError(f"cannot generate input {value.name!r}: it is {value.type}, and not a tensor of numbers")
-        if math.prod(self.shape) > LARGEST_SAMPLE:
-            raise MtopError(
-                f"cannot generate input {value.name!r}: the limit is {LARGEST_SAMPLE:,} numbers a sample, "
-                f"and its shape is {self.shape}"
-            )
+        check_can_generate(value)
         self.dtype = dtype_of(value)
         self.boundaries, self.rows = _first_boundaries(network, value)
         self.integers = _integers(value, held, label, self.boundaries) if held.whole else None

@@ -16,7 +16,7 @@ from mtop.runtime.network import Network
 from mtop.runtime.samples import Samples
 from mtop.verification.binding import fix_random_ops
 from mtop.verification.hardware import DeclaredTypes
-from mtop.verification.inputs import Generated, Source
+from mtop.verification.inputs import Generated, Source, check_can_generate
 from mtop.verification.outputs import Tolerance
 from mtop.verification.proof.prover import Lesson, Original
 from mtop.verification.proof.variables import Spread
@@ -83,6 +83,9 @@ class Reference:
         """Takes over the model."""
         network = Network(model, name)
         is_random = fix_random_ops(network)
+        with about(name):  # before the analysis, whose error for a huge input would say less
+            for value in () if given else network.inputs:
+                check_can_generate(value)
         return cls(Subject(network, assumed), labels, given, options, is_random)
 
     def in_form(self, form: Form) -> "Reference":
